@@ -1,0 +1,50 @@
+PYTHON ?= python3
+TYPE ?= auto
+# Relative paths only, so that the checkout may lie under a path with spaces.
+PY := .venv/bin/python
+READY := .venv/.installed
+DEV_READY := .venv/.installed-dev
+
+.PHONY: install check convert test lint unit wheel sensitivity
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PY) -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(DEV_READY): $(READY)
+	$(PY) -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+check: $(READY)
+ifdef MODEL
+	$(PY) -m voxgate check "$(MODEL)" --type $(TYPE)
+else
+	$(PY) -m voxgate check tiny-2507 --type $(TYPE)
+	$(PY) -m voxgate check tiny-2602 --type $(TYPE)
+	$(PY) -m voxgate check tiny-2602 --type $(TYPE) --stream
+endif
+
+convert: $(READY)
+	$(if $(MODEL),,$(error Name a model, as in: make convert MODEL=voxtral-mini-3b-2507))
+	$(PY) -m voxgate convert "$(MODEL)" --type $(TYPE)
+
+test: lint wheel unit
+
+lint: $(DEV_READY)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+wheel: $(DEV_READY)
+	$(PY) .ci/check_wheel.py
+
+# One thread a worker: two full-width workers would fight over the cores.
+unit: $(DEV_READY)
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+
+sensitivity: $(DEV_READY)
+	$(PY) -m tests.sensitivity

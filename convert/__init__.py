@@ -1,0 +1,1 @@
+"""Checkpoint to GGUF, in slices, without torch or transformers."""

@@ -1,0 +1,86 @@
+"""ggml's tensor types, and its own quantiser, which ships in the transcribe-cpp-native wheel."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    code: int
+    block_weights: int
+    block_bytes: int
+
+    @property
+    def quantised(self) -> bool:
+        return self.block_weights > 1
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape) // self.block_weights * self.block_bytes
+
+
+TYPES = {
+    kind.name: kind
+    for kind in (
+        TensorType("F32", 0, 1, 4),
+        TensorType("F16", 1, 1, 2),
+        TensorType("BF16", 30, 1, 2),
+        TensorType("Q4_0", 2, 32, 18),
+        TensorType("Q4_1", 3, 32, 20),
+        TensorType("Q5_0", 6, 32, 22),
+        TensorType("Q5_1", 7, 32, 24),
+        TensorType("Q8_0", 8, 32, 34),
+        TensorType("Q4_K", 12, 256, 144),
+        TensorType("Q5_K", 13, 256, 176),
+        TensorType("Q6_K", 14, 256, 210),
+    )
+}
+FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    import transcribe_cpp_native
+
+    folder = Path(transcribe_cpp_native.descriptor()["artifact_dir"])
+    return ctypes.CDLL(str(min(folder.glob("*ggml-base*"))))
+
+
+def _address(array: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def encode(values: np.ndarray, kind: TensorType) -> np.ndarray:
+    """The bytes of `values` in type `kind`. Threads run this in parallel."""
+    if not kind.quantised:
+        with np.errstate(over="ignore"):
+            return np.ascontiguousarray(values, FLOATS[kind.name]).reshape(-1).view(np.uint8)
+    rows = np.ascontiguousarray(values, np.float32)
+    packed = np.empty(kind.nbytes(rows.shape), np.uint8)
+    extent = map(ctypes.c_int64, (0, *rows.shape))
+    _library().ggml_quantize_chunk(kind.code, _address(rows), _address(packed), *extent, None)
+    return packed
+
+
+def decode(packed: np.ndarray, kind: TensorType) -> np.ndarray:
+    """The flat float32 values of contiguous bytes in type `kind`."""
+    if not kind.quantised:
+        return packed.reshape(-1).view(FLOATS[kind.name]).astype(np.float32)
+    values = np.empty(packed.size // kind.block_bytes * kind.block_weights, np.float32)
+    dequantise = getattr(_library(), f"dequantize_row_q{kind.name[1:]}")
+    dequantise(_address(packed), _address(values), ctypes.c_int64(values.size))
+    return values
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """Like `np.isfinite(values).all()`, but at memory speed for 16-bit floats too."""
+    signed, unsigned = (values.view(f"{kind}{values.itemsize}") for kind in "iu")
+    infinity = int(np.array(np.inf, values.dtype).view(unsigned.dtype))
+    sign = 1 << (8 * values.itemsize - 1)
+    return int(signed.max()) < infinity and int(unsigned.max()) < sign + infinity

@@ -1,0 +1,64 @@
+"""What a user asks of a model."""
+
+from dataclasses import dataclass
+
+from voxgate.errors import VoxgateError
+from voxgate.hparams import DELAYS, SAMPLE_RATE, TOKEN_MS, Hyperparameters
+
+
+def language_name(code: str) -> str:
+    import pycountry
+
+    language = pycountry.languages.get(alpha_2=code)
+    if language is None or code != code.lower():
+        raise VoxgateError(f"{code!r} is not a language code. Give two lower-case letters, such as en or fr.")
+    return language.name.partition(" (")[0]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The first four fields are for 2507 models, the next three for Realtime."""
+
+    language: str | None = None
+    translate: bool = False
+    target_language: str | None = None  # implies `translate`, whose target is otherwise English
+    prompt: str | None = None
+    stream: bool = False
+    stream_chunk_ms: int = TOKEN_MS
+    delay_ms: int | None = None
+    max_tokens: int | None = None
+    device: str = "cpu"
+
+    @property
+    def instruction(self) -> str | None:
+        """The text that follows the audio, or None for a transcription."""
+        if self.translate or self.target_language:
+            return f"Translate this to {language_name(self.target_language or 'en')}."
+        return self.prompt
+
+    @property
+    def feed_samples(self) -> int:
+        return self.stream_chunk_ms * SAMPLE_RATE // 1000
+
+    def delay(self, hp: Hyperparameters) -> int:
+        """The delay in tokens; 0 for a 2507 model."""
+        return (self.delay_ms or 0) // TOKEN_MS or hp.delay or 0
+
+    def validate(self, hp: Hyperparameters) -> None:
+        """Refuse what this model cannot do."""
+        foreign = ("language", "translate", "target_language", "prompt") if hp.realtime else ("stream", "delay_ms")
+        for field in foreign:
+            if getattr(self, field) is not getattr(Request, field):
+                family, other = ("Realtime", "2507") if hp.realtime else ("2507", "Realtime")
+                option = "--" + field.replace("_", "-")
+                raise VoxgateError(f"A {family} model has no such control: {option}. Drop it, or use a {other} model.")
+        if self.delay_ms is not None and self.delay_ms / TOKEN_MS not in DELAYS:
+            raise VoxgateError(f"The model has no delay of {self.delay_ms} ms. Use 80 to 1200 in steps of 80, or 2400.")
+        if self.prompt is not None and (self.translate or self.target_language):
+            raise VoxgateError("--translate is itself a prompt, so it cannot go with --prompt. Give one of them.")
+        if self.instruction == "":
+            raise VoxgateError("--prompt is empty. Leave it out to transcribe.")
+        if self.stream_chunk_ms < 1 or (self.max_tokens is not None and self.max_tokens < 1):
+            raise VoxgateError("--stream-chunk-ms and --max-tokens must be at least 1.")
+        if self.language is not None:
+            language_name(self.language)
