@@ -1,0 +1,91 @@
+"""Voxtral 2507: the audio goes into the prompt in 30 s chunks, then the decoder answers."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.request import Request
+from voxgate.runtime.attention import Past
+from voxgate.runtime.model import Model
+from voxgate.runtime.tokenizer import Tokenizer
+from voxgate.runtime.transcript import StopReason, Transcript
+from voxgate.terminal import progress
+from voxgate.vocabulary import AUDIO, BEGIN_AUDIO, BEGIN_INST, BOS, END_INST, EOS, TRANSCRIBE
+
+_CHUNK_TOKENS = CHUNK_SAMPLES // TOKEN_SAMPLES
+_PREFILL_TOKENS = 512
+# Fast speech takes about 8 tokens a second. The answer to a prompt need not follow the audio's length.
+_TOKENS_A_SECOND, _SPARE_TOKENS, _ANSWER_TOKENS = 25, 64, 2048
+_LOOP_TOKENS, _LOOP_REPEATS = 256, 8
+
+
+def prompt_ids(tokenizer: Tokenizer, request: Request, chunks: int) -> list[int]:
+    audio = [BOS, BEGIN_INST, BEGIN_AUDIO] + [AUDIO] * (_CHUNK_TOKENS * chunks)
+    if request.instruction is not None:
+        return [*audio, *tokenizer.encode(request.instruction), END_INST]
+    hint = tokenizer.encode(f"lang:{request.language}") if request.language else []
+    return [*audio, END_INST, *hint, TRANSCRIBE]
+
+
+def most_samples(model: Model, request: Request) -> int:
+    """The longest audio whose prompt leaves room in the context."""
+    room = model.hp.decoder.positions - len(prompt_ids(model.tokenizer, request, 0)) - 1
+    return max(0, room // _CHUNK_TOKENS * CHUNK_SAMPLES)
+
+
+def _encode(model: Model, samples: np.ndarray, chunks: int) -> Tensor:
+    padded = F.pad(torch.tensor(samples, device=model.device), (0, chunks * CHUNK_SAMPLES - len(samples)))
+    # Centred windows, less the last one. One mel for the whole clip: its maximum and its windows span the chunks.
+    mel = model.enc.mel(F.pad(padded[None], (N_FFT // 2, N_FFT // 2 - HOP), "reflect")[0])
+    audio = mel.new_empty(chunks, _CHUNK_TOKENS, model.hp.decoder.width)
+    with progress("Encoding", chunks * CHUNK_SAMPLES / SAMPLE_RATE, "s of audio") as advance:
+        for n, chunk in enumerate(mel.chunk(chunks)):
+            audio[n] = model.proj(model.enc(chunk))
+            advance(CHUNK_SAMPLES / SAMPLE_RATE)
+    return audio.flatten(0, 1)
+
+
+def _prefill(model: Model, prompt: list[int], audio: Tensor, past: Past) -> Tensor:
+    with progress("Reading the prompt", len(prompt), "tokens") as advance:
+        for start in range(0, len(prompt), _PREFILL_TOKENS):
+            ids = prompt[start : start + _PREFILL_TOKENS]
+            hidden, audio = model.dec(ids, audio[: ids.count(AUDIO)], past), audio[ids.count(AUDIO) :]
+            advance(len(ids))
+    return hidden
+
+
+def _looping(tokens: list[int]) -> bool:
+    recent = tokens[-_LOOP_TOKENS:]
+    periods = range(1, _LOOP_TOKENS // _LOOP_REPEATS + 1)
+    return len(recent) == _LOOP_TOKENS and any(recent[period:] == recent[:-period] for period in periods)
+
+
+def _stop_reason(tokens: list[int], request: Request, budget: int, room: int) -> StopReason | None:
+    if tokens[-1] == EOS:
+        return "eos"
+    if len(tokens) >= room:
+        return "context"
+    if request.max_tokens:
+        return "max_tokens" if len(tokens) >= request.max_tokens else None
+    if _looping(tokens):
+        return "repetition"
+    return "budget" if len(tokens) >= budget else None
+
+
+@torch.inference_mode()
+def generate(model: Model, samples: np.ndarray, request: Request) -> Transcript:
+    chunks, seconds = math.ceil(len(samples) / CHUNK_SAMPLES), len(samples) / SAMPLE_RATE
+    prompt = prompt_ids(model.tokenizer, request, chunks)
+    budget = math.ceil(_TOKENS_A_SECOND * seconds) + (_ANSWER_TOKENS if request.prompt else _SPARE_TOKENS)
+    past = Past(model.hp.decoder, model.device)
+    tokens = [model.dec.pick(_prefill(model, prompt, _encode(model, samples, chunks), past))]
+    no_audio = torch.empty(0, device=model.device)
+    with progress("Decoding", None, "tokens") as advance:
+        while not (stop := _stop_reason(tokens, request, budget, model.hp.decoder.positions - len(prompt))):
+            tokens.append(model.dec.pick(model.dec(tokens[-1:], no_audio, past)))
+            advance(1)
+    return Transcript(model.tokenizer.decode(tokens).strip(), tokens, stop, seconds, prompt)

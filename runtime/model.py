@@ -1,0 +1,95 @@
+"""The model. Its modules are named after the gates, so ordinary forward hooks tap them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from voxgate.hparams import Hyperparameters
+from voxgate.runtime.attention import Past
+from voxgate.runtime.frontend import LogMel
+from voxgate.runtime.layers import Block, Embedding, Linear, Mlp, Norm, Stem
+from voxgate.runtime.tokenizer import Tokenizer
+from voxgate.runtime.weights import Weights
+from voxgate.vocabulary import AUDIO
+
+
+class Encoder(nn.Module):
+    def __init__(self, weights: Weights, hp: Hyperparameters) -> None:
+        super().__init__()
+        self.mel = LogMel(weights / "frontend", hp.mel_max)
+        weights = weights / "enc"
+        self.embedder = Stem(weights / "conv")
+        self.positions = None if hp.realtime else weights.floats("pos_emb.weight")
+        self.block = nn.ModuleList(Block(weights / f"blocks.{n}", hp.encoder) for n in range(hp.encoder.layers))
+        self.norm = Norm(weights / ("final_norm" if hp.realtime else "ln_post"), hp.encoder.eps)
+
+    def forward(self, mel: Tensor, past: Past | None = None, context: dict[int, Tensor] | None = None) -> Tensor:
+        """A whole 30 s chunk (2507), or the next frames after `past` and `context` (Realtime)."""
+        x = self.embedder(mel, context)
+        if self.positions is not None:
+            x = x + self.positions
+        span = past.advance(len(x)) if past else None
+        for n, block in enumerate(self.block):
+            x = block(x, span, past.caches[n] if past else None)
+        return self.norm(x)
+
+
+class Projector(Mlp):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.reshape(-1, self.first.matrix.shape[1]))
+
+
+class Splice(nn.Module):
+    """2507: the audio takes the place of its placeholders."""
+
+    def forward(self, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
+        return embedded.index_put((ids == AUDIO,), audio) if len(audio) else embedded
+
+
+class Add(nn.Module):
+    """Realtime: every position is a token plus 80 ms of audio."""
+
+    def forward(self, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
+        return embedded + audio
+
+
+class Decoder(nn.Module):
+    def __init__(self, weights: Weights, hp: Hyperparameters) -> None:
+        super().__init__()
+        self.token_emb = Embedding(weights / "token_embd")
+        self.audio_injected = Add() if hp.realtime else Splice()
+        self.block = nn.ModuleList(Block(weights / f"blocks.{n}", hp.decoder) for n in range(hp.decoder.layers))
+        self.out_before_head = Norm(weights / "output_norm", hp.decoder.eps)
+        self.logits_raw = Linear(weights / ("token_embd" if hp.realtime else "output"))
+        if hp.realtime:
+            self.time_frequencies = weights.floats("time_embed.inv_freq")
+
+    def ffn_scales(self, delay: int) -> list[Tensor]:
+        """Realtime: how the delay scales each block's FFN input."""
+        angles = delay * self.time_frequencies
+        condition = torch.cat([angles.cos(), angles.sin()])[None]
+        return [1 + block.get_submodule("ada")(condition) for block in self.block]
+
+    def forward(self, ids: Sequence[int], audio: Tensor, past: Past, scales: list[Tensor] | None = None) -> Tensor:
+        tokens = torch.tensor(ids, device=audio.device)
+        x = self.audio_injected(self.token_emb(tokens), audio, tokens)
+        span = past.advance(len(ids))
+        for n, block in enumerate(self.block):
+            x = block(x, span, past.caches[n], scales[n] if scales else None)
+        return self.out_before_head(x)
+
+    def pick(self, hidden: Tensor) -> int:
+        """The greedy choice after the last position."""
+        return int(self.logits_raw(hidden[-1:]).argmax())
+
+
+class Model(nn.Module):
+    """Holds no state of a run, so one model serves any number of them."""
+
+    def __init__(self, weights: Weights, hp: Hyperparameters, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self.hp, self.tokenizer, self.device = hp, tokenizer, weights.device
+        self.enc = Encoder(weights, hp)
+        self.proj = Projector(weights / "proj.linear_1", weights / "proj.linear_2")
+        self.dec = Decoder(weights / "dec", hp)

@@ -1,0 +1,49 @@
+"""Write a run's gates to a dump folder, through forward hooks."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from voxgate import gates
+from voxgate.dumps import RUNTIME, DumpWriter
+from voxgate.runtime.model import Model
+from voxgate.runtime.transcript import Transcript
+
+
+class Tap:
+    def __init__(self, model: Model, writer: DumpWriter, stream: bool, steps: Collection[int]) -> None:
+        self.model, self.writer, self.stream, self.steps = model, writer, stream, steps
+        self.step = 0
+
+    def hooks(self) -> Iterator[tuple[str, Callable[..., None]]]:
+        for gate in gates.activation_gates(self.model.hp):
+            yield gate.removesuffix(".out").removesuffix(".in"), partial(self._activation, gate)
+        yield gates.LOGITS, self._logits
+
+    def _activation(self, gate: str, module: object, inputs: object, output: Tensor) -> None:
+        if self.model.hp.realtime or not self.step:  # of 2507, only the prompt
+            self.writer.append(gate, output.cpu().numpy())
+
+    def _logits(self, module: object, inputs: object, output: Tensor) -> None:
+        if self.step in self.steps:
+            for streamed in {False, self.stream}:
+                self.writer.append(gates.logits_gate(self.step, streamed), output[0].cpu().numpy())
+        self.step += 1
+
+    def record(self, transcript: Transcript) -> None:
+        self.writer.append(gates.PROMPT, np.array(transcript.prompt))
+        self.writer.append(gates.TOKENS, np.array(transcript.tokens), stop_reason=transcript.stop_reason)
+        self.writer.write_text(transcript.text)
+
+
+@contextmanager
+def tapped(model: Model, folder: Path, stream: bool, steps: Collection[int]) -> Iterator[Tap]:
+    with DumpWriter(folder, RUNTIME) as writer, ExitStack() as hooks:
+        tap = Tap(model, writer, stream, steps)
+        for name, hook in tap.hooks():
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
+        yield tap
