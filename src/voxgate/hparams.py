@@ -162,8 +162,8 @@ def from_keys(keys: Mapping[str, Any], file: object) -> Hyperparameters:
 
     def stack(side: str) -> Stack:
         # The format has no keys for these in Whisper's encoder, and no window in the 2507 decoder.
-        whisper = {"kv_heads": fields[f"{side}.heads"], "positions": CHUNK_FRAMES, "eps": 1e-5}
-        return Stack(**{name: fields.get(f"{side}.{name}", whisper.get(name)) for name in Stack.__annotations__})
+        whisper: Any = {"kv_heads": fields[f"{side}.heads"], "positions": CHUNK_FRAMES, "eps": 1e-5}
+        return Stack(*(fields.get(f"{side}.{name}", whisper.get(name)) for name in Stack.__annotations__))
 
     hp = Hyperparameters(
         family,

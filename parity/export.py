@@ -1,0 +1,45 @@
+"""`voxgate reference`: the reference's gates as a dump folder, for a porter's own tools."""
+
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from voxgate import api, cache, gates
+from voxgate.audio import load_audio
+from voxgate.devices import prepare_device
+from voxgate.dumps import REFERENCE, DumpWriter
+from voxgate.hparams import SAMPLE_RATE
+from voxgate.parity.check import DECODED_TOKENS, MAX_SECONDS
+from voxgate.parity.reference.model import ALL_LOGITS, AUDIO, SAMPLES, Reference
+from voxgate.parity.reference.search import greedy
+from voxgate.parity.reference.trace import Trace
+from voxgate.request import Request
+
+
+def export_reference(
+    source: str | Path, audio: str | Path, folder: Path, request: Request | None = None, build: api.Build | None = None
+) -> None:
+    """Write every gate of the reference's own greedy run, and the samples that it heard."""
+    request = request or Request()
+    samples, checkpoint = load_audio(audio, MAX_SECONDS), api.open_checkpoint(source, build)
+    request.validate(hp := checkpoint.hp)
+    prepare_device(request.device)
+    with DumpWriter(folder, REFERENCE) as writer:
+        case = Reference(checkpoint.files, hp, request.device).case(samples, request)
+        trace = Trace(case, cache.digest_files(checkpoint.files.all()))
+        count = case.audio_tokens - len(case.prompt) if hp.realtime else request.max_tokens or DECODED_TOKENS
+        tokens = greedy(case, trace[AUDIO], count)
+        steps = gates.DEFAULT_STEPS[: len(tokens)]
+        trace.decode(case.prompt + tokens, steps)
+        for gate in gates.activation_gates(hp):
+            prompt_only = gate.startswith("dec") and not hp.realtime
+            writer.append(gate, trace[gate][: len(case.prompt) if prompt_only else None].cpu().numpy())
+        for step, logits in zip(steps, trace[ALL_LOGITS].cpu().numpy(), strict=True):
+            for streamed in {False, request.stream}:
+                writer.append(gates.logits_gate(step, streamed), logits)
+        writer.append(gates.PROMPT, np.array(case.prompt))
+        writer.append(gates.TOKENS, np.array(tokens))
+        writer.append(SAMPLES, samples)
+        writer.write_text(case.reference.prompter.text(tokens).strip())
+        soundfile.write(folder / "samples.wav", samples, SAMPLE_RATE, "FLOAT")

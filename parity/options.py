@@ -1,0 +1,63 @@
+"""What to check, and the command line that says the same."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from voxgate.api import Build
+from voxgate.errors import VoxgateError
+from voxgate.request import Request
+
+ENGINES = ("runtime", "transcribe-cpp")
+ARITHMETICS = ("f32", "ggml", "f16", "bf16")
+
+
+def _flags(options: "Options | Build | Request") -> Iterator[str]:
+    for option in fields(options):
+        value, flag = getattr(options, option.name), "--" + option.name.replace("_", "-")
+        if isinstance(value, Build | Request):
+            yield from _flags(value)
+        elif option.name == "source" or value == option.default:
+            continue
+        elif isinstance(value, bool):
+            yield flag if value else f"--no-{flag[2:]}"
+        else:
+            for item in value if isinstance(value, list | tuple) else [value]:
+                yield from (flag, str(item))
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is the `voxgate check` option of that name."""
+
+    source: str | Path
+    gguf: Path | None = None
+    build: Build = field(default_factory=Build)
+    audio: Sequence[Path] = ()  # by default, the probe clips
+    request: Request = field(default_factory=Request)
+    engine: str = "runtime"
+    candidate: Path | None = None
+    arithmetic: str | None = None
+    tolerances: Path | None = None
+    gate: Sequence[str] = ()
+    screen: bool = True
+
+    @property
+    def chooses_types(self) -> bool:
+        return self.build.type.lower() != "auto" or bool(self.build.type_for)
+
+    def validate(self) -> None:
+        if self.engine not in ENGINES or self.arithmetic not in (None, *ARITHMETICS):
+            raise VoxgateError(
+                f"--engine takes {' or '.join(ENGINES)}, and --arithmetic one of {', '.join(ARITHMETICS)}."
+            )
+        if self.gguf and self.chooses_types:
+            raise VoxgateError("--gguf names a finished file, so it cannot go with --type or --type-for.")
+        if self.candidate and self.engine != "runtime":
+            raise VoxgateError("--engine runs a port and --candidate reads its dump. Give one of them.")
+        if self.candidate and len(self.audio) != 1:
+            raise VoxgateError("--candidate needs exactly one --audio: the clip that the port heard.")
+
+    def command(self) -> str:
+        return shlex.join(["voxgate", "check", str(self.source), *_flags(self)])

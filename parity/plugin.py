@@ -1,0 +1,30 @@
+"""The `--vox-…` options. pytest loads this in every project where voxgate is installed, so it imports little."""
+
+import pytest
+
+_REPEATABLE = {
+    "model": "a SOURCE (default: the tiny fixtures)",
+    "type": "a type to convert to",
+    "type-for": "PATTERN=TYPE",
+    "audio": "a clip (default: the probe clips)",
+}
+_SINGLE = "gguf engine candidate arithmetic tolerances lora base language target-language prompt device"
+_NUMBERS = "delay-ms stream-chunk-ms max-tokens"
+_FLAGS = "translate stream no-screen"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("voxgate", "voxgate gates; each option is as in `voxgate check`")
+    for name, meaning in _REPEATABLE.items():
+        group.addoption(f"--vox-{name}", action="append", default=[], metavar="VALUE", help=f"{meaning}; repeatable")
+    for name in _SINGLE.split():
+        group.addoption(f"--vox-{name}", metavar="VALUE")
+    for name in _NUMBERS.split():
+        group.addoption(f"--vox-{name}", type=int, metavar="N")
+    for name in _FLAGS.split():
+        group.addoption(f"--vox-{name}", action="store_true")
+    group.addoption("--vox-gate", action="append", default=[], metavar="PATTERN")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "xdist_group(name): run these items on one pytest-xdist worker")

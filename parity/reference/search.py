@@ -1,0 +1,107 @@
+"""Decode with the reference itself: greedily, or down the near-tie branches that a port may have taken."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.stage import Loaded, Patch, Stage
+from voxgate.terminal import progress
+from voxgate.vocabulary import EOS
+
+BRANCHES = 64
+_KEPT_WIDENED = 1 << 28  # weights; a decoder this small stays in memory between steps
+
+
+class _Tree:
+    """Runs all branches' next positions as the rows of one pass. Each row sees only its own ancestors."""
+
+    def __init__(self, case: Case, audio: Tensor) -> None:
+        self.case, self.reference, self.audio = case, case.reference, audio
+        self.stages = self.reference.decoder_stages(case, len(case.prompt))
+        small = sum(weight.numel() for stage in self.stages for weight in stage.module.parameters()) <= _KEPT_WIDENED
+        self.loaded = {stage: Loaded(stage, self.reference.weights) for stage in self.stages if small}
+        self.seen: dict[Stage, tuple[Tensor, Tensor]] = {}
+        self.positions = torch.arange(len(case.prompt), device=audio.device)
+        self.ancestors = torch.ones(1, len(case.prompt), dtype=torch.bool, device=audio.device)
+
+    def _attend(
+        self, stage: Stage, mask: Tensor | None, attention: Callable[..., Tensor], *qkv: Tensor, **kwargs: Any
+    ) -> Tensor:
+        repeats = qkv[1].shape[1] // self.case.hp.decoder.kv_heads
+        keys, values = (part[:, ::repeats] for part in qkv[1:])
+        if mask is None:
+            self.seen[stage] = keys, values
+            return attention(*qkv, **kwargs)
+        self.seen[stage] = torch.cat([self.seen[stage][0], keys], 2), torch.cat([self.seen[stage][1], values], 2)
+        return attention(qkv[0], *self.seen[stage], attn_mask=mask, scale=kwargs["scale"], enable_gqa=True)
+
+    def _run(self, ids: Tensor, audio: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
+        x = ids
+        for stage in self.stages:
+            loaded = self.loaded.get(stage) or Loaded(stage, self.reference.weights)
+            cached = Patch(
+                {F.scaled_dot_product_attention: partial(self._attend, stage, mask)}, kwargs=lambda _: kwargs
+            )
+            x = loaded.run([x, audio, ids][: len(stage.inputs)], [cached] if stage.stack else [])
+        rows = range(len(ids)) if mask is not None else [len(ids) - 1]
+        return Loaded(self.reference.head_stage(rows), self.reference.weights).run([x])
+
+    def start(self) -> Tensor:
+        return self._run(torch.tensor(self.case.prompt, device=self.audio.device), self.audio, None, {})
+
+    def grow(self, parents: Tensor, ids: Tensor) -> Tensor:
+        position = self.positions[-1:] + 1
+        own = torch.eye(len(ids), dtype=torch.bool, device=ids.device)
+        self.ancestors = torch.cat([self.ancestors[parents], own], 1)
+        self.positions = torch.cat([self.positions, position.expand(len(ids))])
+        mask = self.ancestors & (position - self.positions < (self.case.hp.decoder.window or math.inf))
+        audio = self.audio[position.expand(len(ids))] if self.case.hp.realtime else self.audio[:0]
+        kwargs = {"attention_mask": None, "position_embeddings": self.reference.rotation(position.expand(len(ids)))}
+        return self._run(ids, audio, mask, kwargs)
+
+
+def greedy(case: Case, audio: Tensor, count: int) -> list[int]:
+    """Up to `count` tokens. A Realtime model goes on through EOS."""
+    tree = _Tree(case, audio)
+    tokens = [tree.start().argmax(1)]
+    with progress("Reference decoding", count, "tokens") as advance:
+        while len(tokens) < count and (case.hp.realtime or tokens[-1] != EOS):
+            tokens.append(tree.grow(torch.zeros_like(tokens[-1]), tokens[-1]).argmax(1))
+            advance(1)
+    return [int(token) for token in tokens]
+
+
+def likeliest_path(
+    case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_lead: float
+) -> tuple[list[int], list[int], dict[int, float]]:
+    """The tokens that best explain a port's logits at some steps. This only proposes; the gates then judge.
+
+    Also returns the steps at which it guessed a token other than the best, and for each dumped step how far
+    behind, in logits, the closest branch was that it had no room to follow.
+    """
+    tree, paths = _Tree(case, audio), torch.empty(1, 0, dtype=torch.long, device=audio.device)
+    logits, leads = tree.start(), paths.float()
+    dropped, closest = math.inf, {}
+    with progress("Following the port's tokens", max(dumped), "steps") as advance:
+        for step in range(max(dumped) + 1):
+            if step in dumped:
+                closest[step] = dropped
+                parents = (logits - dumped[step]).norm(dim=1).argmin()[None]
+                ids, lead = dumped[step].argmax()[None], leads.new_zeros(1)
+            else:
+                behind = logits.amax(1, keepdim=True) - logits
+                total = (leads.sum(1, keepdim=True) + behind).masked_fill_(behind > widest_lead, math.inf)
+                ranked, order = total.flatten().topk(BRANCHES + 1, largest=False)
+                dropped, order = min(dropped, float(ranked[-1])), order[:-1][ranked[:-1].isfinite()]
+                parents, ids, lead = order // logits.shape[1], order % logits.shape[1], behind.flatten()[order]
+            paths, leads = torch.cat([paths[parents], ids[:, None]], 1), torch.cat([leads[parents], lead[:, None]], 1)
+            if step < max(dumped):
+                logits = tree.grow(parents, ids)
+                advance(1)
+    return paths[0].tolist(), leads[0].nonzero().flatten().tolist(), closest

@@ -1,0 +1,100 @@
+"""Every gate as a pytest item, for a matrix of models, types and clips. Each cell of it is checked once."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from voxgate import api, cache, gates
+from voxgate.errors import VoxgateError
+from voxgate.fixtures.probes import CLIPS, clip_path
+from voxgate.parity.candidate import matches
+from voxgate.parity.check import check
+from voxgate.parity.options import Options
+from voxgate.parity.render.data import verdict_text
+from voxgate.parity.report import Status
+from voxgate.request import Request
+from voxgate.terminal import printable
+
+VERDICT = "verdict"
+
+
+def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
+    given = {
+        name[4:]: value
+        for name, value in vars(config.option).items()
+        if name.startswith("vox_") and value not in (None, [])
+    }
+    request = Request(**{field.name: given[field.name] for field in fields(Request) if field.name in given})
+    paths: dict[str, Any] = {name: Path(given[name]) for name in ("gguf", "candidate", "tolerances") if name in given}
+    rest = {name: given[name] for name in ("engine", "arithmetic", "gate") if name in given}
+    if paths.keys() - {"tolerances"} and "model" not in given:
+        raise VoxgateError("--vox-gguf and --vox-candidate need --vox-model, to say what to compare with.")
+    if "candidate" in given and len(given.get("audio", ())) != 1:
+        raise VoxgateError("--vox-candidate needs exactly one --vox-audio: the clip that the port heard.")
+    models = [(model, request) for model in given.get("model", ["tiny-2507", "tiny-2602"])]
+    if "model" not in given and not request.stream:
+        models.append(("tiny-2602", replace(request, stream=True)))
+    clips = [Path(clip) for clip in given.get("audio", map(clip_path, CLIPS))]
+    for (model, asked), kind, clip in product(models, given.get("type", ["auto"]), clips):
+        build = api.Build(kind, tuple(given.get("type_for", ())), given.get("lora"), given.get("base"))
+        parts = [Path(model).name, kind * (kind != "auto"), "streamed" * asked.stream, clip.stem]
+        options = Options(
+            model, build=build, audio=[clip], request=asked, screen=not given["no_screen"], **paths, **rest
+        )
+        yield "-".join(filter(None, parts)), options
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    items = []
+    try:
+        for label, options in _cells(metafunc.config):
+            names = gates.gate_names(api.open_checkpoint(options.source, options.build).hp, options.request.stream)
+            selected = [name for name in names if any(matches(name, pattern) for pattern in options.gate or ["*"])]
+            group = pytest.mark.xdist_group(cache.digest(options)[:8])
+            items += [pytest.param(options, gate, id=f"{label}-{gate}", marks=group) for gate in (*selected, VERDICT)]
+    except VoxgateError as error:
+        pytest.exit(printable(str(error)), returncode=2)
+    metafunc.parametrize(("options", "gate"), items)
+
+
+def _outcomes(options: Options) -> dict[str, tuple[str, str]]:
+    """By gate. The empty name covers those that were not compared."""
+    try:
+        report = check(options)
+    except (VoxgateError, OSError) as error:
+        return {"": (Status.FAIL, printable(f"Could not run: {error}"))}
+    verdict = (Status.PASS if report.passed else Status.FAIL, verdict_text(report))
+    outcomes: dict[str, tuple[str, str]] = {
+        result.name: (result.status, printable(f"{result.status}: {result.message}"))
+        for result in report.gates
+        if result.status is not Status.ABSENT
+    }
+    wrong = dict.fromkeys([report.first_failure or VERDICT, VERDICT, *(f.gate for f in report.findings)], verdict)
+    return outcomes | wrong | {"": (Status.ABSENT, "the port did not dump it") if report.passed else verdict}
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory: pytest.TempPathFactory, request: pytest.FixtureRequest) -> Path:
+    """A folder that all pytest-xdist workers of this run see, and no other run."""
+    own, worker = tmp_path_factory.getbasetemp(), getattr(request.config, "workerinput", None)
+    folder = own.parent / worker["testrunuid"] if worker else tmp_path_factory.mktemp("voxgate")
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def test_gate(options: Options, gate: str, shared: Path) -> None:
+    stored = shared / f"{cache.digest(options)}.json"
+    with cache.lock(str(stored)):
+        if not stored.exists():
+            stored.write_text(json.dumps(_outcomes(options)))
+    outcomes = json.loads(stored.read_text())
+    status, message = outcomes.get(gate, outcomes[""])
+    if status in (Status.ABSENT, Status.UNDECIDED):
+        pytest.skip(message)
+    if status != Status.PASS:
+        pytest.fail(message, pytrace=False)

@@ -1,0 +1,3 @@
+from voxgate.cli.main import main
+
+main()

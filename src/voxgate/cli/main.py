@@ -1,0 +1,73 @@
+"""The `voxgate` command. Exit 0: done. 1: a check failed. 2: could not run."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from voxgate import __version__
+from voxgate.cli import files, parity, transcribe
+from voxgate.errors import VoxgateError
+from voxgate.terminal import log, printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def voxgate() -> None:
+    """Convert Voxtral to GGUF, run it, and check any port against Hugging Face.
+
+    A SOURCE is a folder, a hub repo id, a fixture such as tiny-2507, or one of voxtral-mini-3b-2507,
+    voxtral-small-24b-2507 and voxtral-mini-4b-realtime-2602.
+    """
+
+
+for command in (
+    files.convert,
+    transcribe.transcribe,
+    parity.check,
+    parity.reference,
+    files.verify,
+    files.inspect,
+    files.fixture,
+):
+    voxgate.add_command(command)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+def _could_not_run(error: Exception) -> str:
+    if isinstance(error, click.UsageError):
+        return error.format_message() + (f" See `{error.ctx.command_path} --help`." if error.ctx else "")
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, VoxgateError):
+        return str(error)
+    # Exit 1 would read as a verdict.
+    return f"{type(error).__name__}: {error}. If that is no fault of the input, report it with VOXGATE_DEBUG=1 set."
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    log.handlers[:] = [_Stderr()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial files are cleared
+    try:
+        status = voxgate.main(arguments, "voxgate", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = 2
+    except click.Abort:
+        log.error("Interrupted.")
+        status = 130
+    except Exception as error:
+        if os.environ.get("VOXGATE_DEBUG"):
+            raise
+        log.error("Error: %s", _could_not_run(error))
+        status = 2
+    sys.exit(status or 0)

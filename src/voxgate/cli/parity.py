@@ -1,0 +1,66 @@
+"""check and reference."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxgate.cli.options import PATH, build_options, request_options, say, source_options, take
+from voxgate.request import Request
+
+
+@click.command()
+@click.argument("source")
+@click.option("--gguf", type=PATH, metavar="FILE", help="Check this file, and do not convert one.")
+@build_options
+@click.option("--audio", type=PATH, multiple=True, metavar="FILE", help="Repeatable.  [default: the two probe clips]")
+@request_options
+@click.option("--engine", type=click.Choice(["runtime", "transcribe-cpp"]), default="runtime", help="The port to run.")
+@click.option("--candidate", type=PATH, metavar="DIR", help="Judge a port's dump folder, and run nothing.")
+@click.option(
+    "--arithmetic",
+    type=click.Choice(["f32", "ggml", "f16", "bf16"]),
+    help="How the port rounds.  [default: ggml for transcribe.cpp and its dumps, otherwise f32]",
+)
+@click.option("--tolerances", type=PATH, metavar="FILE", help="Further bounds for each gate: max_abs and mean_abs.")
+@click.option("--gate", multiple=True, metavar="PATTERN", help="Judge only these gates, such as 'enc.*'. Repeatable.")
+@click.option("--screen/--no-screen", default=True, help="Look for known faults below the rounding noise.")
+@click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON,")
+@click.option("--junit", type=PATH, metavar="FILE", help="as JUnit XML,")
+@click.option("--markdown", type=PATH, metavar="FILE", help="as Markdown,")
+@click.option("--html", type=PATH, metavar="FILE", help="or as one HTML page.")
+def check(**given: Any) -> int:
+    """Compare a port with the Hugging Face reference at every gate."""
+    from voxgate.api import Build
+    from voxgate.parity.check import check
+    from voxgate.parity.options import Options
+    from voxgate.parity.render import data, page, text
+
+    formats = {"json": data.as_json, "junit": data.as_junit, "markdown": text.markdown, "html": page.as_html}
+    outputs = [(path, render) for name, render in formats.items() if (path := given.pop(name))]
+    inputs = {path.resolve() for path in (given["gguf"], given["tolerances"], *given["audio"]) if path}
+    for path, _ in outputs:
+        if path.resolve() in inputs:
+            raise click.UsageError(f"{path} is an input, so the report cannot go there.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")  # fail before the long run, and leave no earlier verdict behind if it stops
+    report = check(Options(build=take(Build, given), request=take(Request, given), **given))
+    for path, render in outputs:
+        path.write_bytes(render(report).encode())
+    text.show(report)
+    return 0 if report.passed else 1
+
+
+@click.command()
+@click.argument("source")
+@click.argument("audio", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR")
+@source_options
+@request_options
+def reference(source: str, audio: Path, output: Path, **given: Any) -> None:
+    """Write the reference's gates, and the samples that it heard, as a dump folder."""
+    from voxgate.api import Build
+    from voxgate.parity.export import export_reference
+
+    export_reference(source, audio, output, take(Request, given), Build(**given))
+    say(output)
