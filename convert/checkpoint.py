@@ -109,7 +109,7 @@ def _settle_head(tensors: dict[str, Tensor], config: Settings, hp: Hyperparamete
     flags = [bool(flag) for flag in stated if flag is not None] or [hp.realtime]
     if HEAD not in tensors and not any(flags):
         raise VoxgateError(
-            f"{config.file} says that the head is not tied (tie_word_embeddings), but the tensor lm_head.weight is missing."
+            f"{config.file} says that the head is not tied (tie_word_embeddings), but lm_head.weight is missing."
         )
     if HEAD in tensors and all(flags) and _differ(tensors[HEAD], tensors[EMBEDDING]):
         raise VoxgateError(

@@ -11,10 +11,20 @@ from voxgate.catalog import catalog
 from voxgate.convert.checkpoint import Checkpoint
 from voxgate.convert.metadata import identity_keys, model_keys
 from voxgate.convert.presets import AUTO, PRESETS, TypePolicy
+from voxgate.errors import VoxgateError
 from voxgate.gguf_file import TensorInfo, aligned, pack_header
 from voxgate.model_file import DIGESTS_KEY
 
 NO_DIGEST = "?" * 32
+
+
+def _check_ffn_types(tensors: dict[str, TensorInfo]) -> None:
+    for name, info in tensors.items():
+        if info.type != (up := tensors[name.replace(".ffn.gate.", ".ffn.up.")]).type:
+            raise VoxgateError(
+                f"{name} would be {info.type.name} and its ffn.up {up.type.name}, but transcribe.cpp joins the two. "
+                "Give them one type, as in --type-for '*.ffn.*=f32'."
+            )
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Plan:
             tensors[entry.name] = TensorInfo(policy.type_of(entry, stored), entry.shape, offset)
             offset += aligned(tensors[entry.name].nbytes)
             weights_by_type[stored] += math.prod(entry.shape) * entry.role.is_matrix
+        _check_ffn_types(tensors)
         type_name = weights_by_type.most_common(1)[0][0] if policy.preset == AUTO else policy.preset
         keys = {
             "general.architecture": checkpoint.hp.family,

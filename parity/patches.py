@@ -104,6 +104,8 @@ def mask(visible: Callable[[Tensor, Tensor, int], Tensor]) -> MakePatch:
         def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
             at = torch.arange(q.shape[2], device=q.device)
             allowed = visible(at[:, None], at, window).expand(len(at), -1)
+            if stage.gate.startswith("dec"):  # no port can see a token that it has yet to generate
+                allowed = allowed & (at <= at.clamp(min=len(case.prompt) - 1)[:, None])
             if torch.equal(allowed, (at <= at[:, None]) & (at > at[:, None] - window)):
                 return original(q, k, v, **kwargs)  # to the bit, so that it shows as not exercised
             return original(q, k, v, **kwargs | {"attn_mask": allowed, "is_causal": False})

@@ -1,5 +1,6 @@
 """Find a checkpoint's folder, on disk or on the Hugging Face hub."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,7 @@ def download(repo: str, patterns: list[str], revision: str | None = None) -> Pat
     """The folder of a repo's matching files: from the hub, or from its cache when offline."""
     from huggingface_hub import snapshot_download
 
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # two lines for each of its retries
     try:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own

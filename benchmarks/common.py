@@ -1,0 +1,85 @@
+"""Whole processes, measured from outside."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+VOXGATE = [sys.executable, "-m", "voxgate"]
+
+
+@dataclass
+class Run:
+    seconds: float
+    gigabytes: float  # peak resident size, mapped pages included
+    output: str
+
+
+def measure(*command, env=None):
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        child = subprocess.Popen([*map(str, command)], stdout=output, stderr=errors, env=os.environ | (env or {}))
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            sys.exit(f"{command} failed:\n{output.read()[-3000:]}{errors.read()[-3000:]}")
+        return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output.read())
+
+
+def voxgate(*arguments, env=None):
+    return measure(*VOXGATE, *arguments, env=env)
+
+
+def warm(*paths):
+    for path in paths:
+        with open(path, "rb") as file:
+            while file.read(1 << 24):
+                pass
+
+
+def fixture(name, work):
+    if not (work / name).exists():
+        voxgate("fixture", name, work / name)
+        os.sync()
+    return work / name
+
+
+def clip(seconds, work):
+    """The long probe clip, cut or repeated to this length."""
+    import wave
+
+    from voxgate.fixtures.probes import clip_path
+
+    path = work / f"{seconds}s.wav"
+    with wave.open(str(clip_path("long"))) as source, wave.open(str(path), "wb") as target:
+        target.setparams(source.getparams())
+        data = source.readframes(source.getnframes())
+        for start in range(0, seconds * 32000, len(data)):
+            target.writeframes(data[: seconds * 32000 - start])
+    return path
+
+
+@contextmanager
+def benchmark(description, *parts):
+    """Yield the folder for large files, the parts to run, and the options."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--work", type=Path, help="keep the stand-ins here for later runs (default: delete them)")
+    parser.add_argument("--audio", type=Path, help="in place of 11 s of the long probe clip")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"{platform.machine()}, {os.cpu_count()} cores")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = options.work or Path(scratch)
+        work.mkdir(parents=True, exist_ok=True)
+        yield work, options.parts or parts, options.audio or clip(11, work)

@@ -1,0 +1,136 @@
+"""The runtime beside transcribe.cpp, on the same file and cores: python -m benchmarks.speed"""
+
+import json
+import mmap
+import os
+import shutil
+import struct
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+
+from benchmarks.common import benchmark, fixture, measure, voxgate, warm
+from voxgate.audio import load_audio
+
+TOKENS, ROUNDS = 32, 3
+EOS_KEY = b"tokenizer.ggml.eos_token_id"
+
+# Timed without voxgate's imports. With a dump folder it stops once step 8 is there.
+ENGINE = """
+import os, sys, threading, time, transcribe_cpp as engine
+gguf, samples, feed = sys.argv[1], open(sys.argv[2], "rb").read(), 4 * int(sys.argv[3])
+session = engine.Model(gguf, backend="cpu").session(n_threads=os.cpu_count())
+def watch(folder):
+    while not os.path.exists(folder + "/dec.logits_raw.gen8.json"):
+        time.sleep(0.05)
+    os._exit(0)
+if folder := os.environ.get("TRANSCRIBE_DUMP_DIR"):
+    threading.Thread(target=watch, args=[folder], daemon=True).start()
+if feed:
+    stream = session.stream()
+    for start in range(0, len(samples), feed):
+        stream.feed(samples[start : start + feed])
+    stream.finalize()
+else:
+    session.run(samples)
+"""
+
+# The best that these cores do on a large float32 product, and in reading memory.
+LIMITS = """
+import time, torch
+from voxgate.runtime.weights import gemm
+def best(work):
+    times = []
+    for _ in range(12):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)
+x, weight, large = torch.randn(1500, 2048), torch.randn(4096, 2048), torch.ones(1 << 29)
+print(2 * 1500 * weight.numel() / best(lambda: gemm(x, weight)), 4 * len(large) / best(large.sum))
+"""
+
+
+def engine(gguf, samples, feed=0, env=None):
+    return measure(sys.executable, "-c", ENGINE, gguf, samples, feed, env=env)
+
+
+@contextmanager
+def stopping_at(gguf, token):
+    with open(gguf, "r+b") as file, mmap.mmap(file.fileno(), 1 << 20) as header:
+        at = header.find(EOS_KEY) + len(EOS_KEY) + 4
+        original, header[at : at + 4] = header[at : at + 4], struct.pack("<I", token)
+        try:
+            yield
+        finally:
+            header[at : at + 4] = original
+
+
+def engine_for_32_tokens(gguf, samples, work):
+    """It has no token cap: so the time to its first token, plus 31 steps as timed between its logit dumps."""
+    dump = work / "dump"
+    dump.mkdir()
+    engine(gguf, samples, env={"TRANSCRIBE_DUMP_DIR": str(dump), "TRANSCRIBE_NO_REPETITION_GUARD": "1"})
+    first, eighth = dump / "dec.logits_raw.f32", dump / "dec.logits_raw.gen8.f32"
+    step, token = (eighth.stat().st_mtime - first.stat().st_mtime) / 8, int(np.fromfile(first, np.float32).argmax())
+    shutil.rmtree(dump)
+    with stopping_at(gguf, token):
+        run = fastest(lambda: engine(gguf, samples))
+    run.seconds += (TOKENS - 1) * step
+    return run
+
+
+def fastest(run):
+    return min((run() for _ in range(ROUNDS)), key=lambda result: result.seconds)
+
+
+def converted(name, kind, work):
+    gguf = work / f"{name}-{kind}.gguf"
+    if not gguf.exists():
+        voxgate("convert", fixture(name, work), "--type", kind, "-o", gguf)
+    os.sync()
+    warm(gguf)
+    return gguf
+
+
+def floor_seconds(gguf, limits, frames, prompt, steps):
+    """If every product ran at the best rate, each step read its weights at memory speed, and nothing else took time."""
+    from voxgate.gguf_file import GgufFile
+
+    tensors = GgufFile(gguf).tensors
+    head = "dec.output.weight" if "dec.output.weight" in tensors else "dec.token_embd.weight"
+    encoder, decoder = ([t for name, t in tensors.items() if name.startswith(side)] for side in ("enc.bl", "dec.bl"))
+    flop = sum(2 * rows * np.prod(t.shape) for rows, part in ((frames, encoder), (prompt, decoder)) for t in part)
+    return flop / limits[0] + steps * sum(t.nbytes for t in [*decoder, tensors[head]]) / limits[1]
+
+
+def report(label, gguf, ours, theirs, floor):
+    print(
+        f"{label}: {ours.seconds:.1f} s, {theirs.seconds / ours.seconds:.2f} times as fast as the engine "
+        f"({theirs.seconds:.1f} s, {theirs.gigabytes:.1f} GB); {ours.seconds / floor:.2f} times the machine's floor "
+        f"({floor:.1f} s); {ours.gigabytes:.2f} GB peak for a file of {gguf.stat().st_size / 1e9:.2f} GB"
+    )
+
+
+if __name__ == "__main__":
+    with benchmark(__doc__, "bf16", "q8_0", "q4_k_m", "stream") as (work, parts, audio):
+        load_audio(audio).tofile(samples := work / "samples.f32")
+        limits = [float(figure) for figure in measure(sys.executable, "-c", LIMITS).output.split()]
+        print(f"limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.0f} GB/s")
+        for part in parts:
+            streamed = part == "stream"
+            gguf = converted("full-2602", "bf16", work) if streamed else converted("full-2507", part, work)
+            request = ["--stream", "--stream-chunk-ms", 1000] if streamed else ["--max-tokens", TOKENS]
+            ours = fastest(lambda: voxgate("transcribe", gguf, audio, "--format", "json", *request))  # noqa: B023
+            tokens = len(json.loads(ours.output)["tokens"])
+            if streamed:
+                theirs = fastest(lambda: engine(gguf, samples, 16000))  # noqa: B023
+                floor = floor_seconds(gguf, limits, 4 * (39 + tokens), 39, tokens)
+            else:
+                assert tokens == TOKENS, "the stand-in stopped early"
+                theirs, floor = (
+                    engine_for_32_tokens(gguf, samples, work),
+                    floor_seconds(gguf, limits, 1500, 380, TOKENS - 1),
+                )
+            report(f"{gguf.stem}{', streamed' * streamed}", gguf, ours, theirs, floor)

@@ -1,0 +1,172 @@
+"""Small models that the tests share, and ways to damage copies of them."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401
+import numpy as np
+import soundfile
+from safetensors.numpy import load_file, save_file
+
+from voxgate import api, cache, ggml, runtime
+from voxgate.audio import load_audio
+from voxgate.fixtures import build, shapes, weights
+from voxgate.fixtures.probes import clip_path
+from voxgate.gguf_file import GgufFile, Strings, TensorInfo, aligned, pack_header
+from voxgate.parity.check import check
+from voxgate.parity.options import Options
+from voxgate.request import Request
+
+DATA = Path(__file__).parent / "data"
+SHORT, LONG = clip_path("short"), clip_path("long")
+FAMILIES = ("2507", "2602")
+
+
+def model(name):
+    """A fixture, or for `2507` and `2602` the tiny one cut to three blocks a stack."""
+    if name not in FAMILIES:
+        return build.cached(name)
+    hp = shapes.with_depth(shapes.SHAPES[f"tiny-{name}"], 3, 3)
+    write = lambda folder: build.write_checkpoint(hp, folder / "small", weights.random(0))  # noqa: E731
+    return cache.entry("tests", f"model-{name}", write) / "small"
+
+
+def gguf(name, kind="auto"):
+    folder = cache.entry("tests", f"gguf-{name}-{kind}", lambda into: api.convert(model(name), into, api.Build(kind)))
+    return next(folder.glob("*.gguf"))
+
+
+def wav(path, samples, rate=16000):
+    soundfile.write(path, samples, rate, "FLOAT")
+    return path
+
+
+def excerpt(seconds):
+    write = lambda folder: wav(folder / f"{seconds}s.wav", load_audio(LONG)[: int(16000 * seconds)])  # noqa: E731
+    return cache.entry("tests", f"clip-{seconds}", write) / f"{seconds}s.wav"
+
+
+def checked(name, audio=SHORT, **options):
+    return check(Options(name if isinstance(name, Path) else model(name), audio=[audio], **options))
+
+
+def assert_passes(report):
+    assert report.passed, (report.failure and report.failure.gate, report.findings, report.problems, report.causes)
+
+
+def dumped(name, folder, audio=SHORT, request=None):
+    request = request or Request(max_tokens=12 if name.endswith("2507") else None)
+    runtime.transcribe(runtime.load(gguf(name)), load_audio(audio), request, dump=folder)
+    return folder
+
+
+def keep_gates(folder, *gates):
+    for path in folder.iterdir():
+        if path.stem not in gates:
+            path.unlink()
+
+
+def copy_model(name, folder, native=False):
+    """A copy with one layout of the weights."""
+    other = ["model*", "config.json", "*processor_config.json"] if native else ["consolidated*", "params.json"]
+    return Path(shutil.copytree(model(name), folder, ignore=shutil.ignore_patterns(*other)))
+
+
+@contextmanager
+def editing_json(path):
+    content = json.loads(path.read_text())
+    yield content
+    path.write_text(json.dumps(content))
+
+
+@contextmanager
+def editing_tensors(path):
+    tensors = {name: values.copy() for name, values in load_file(path).items()}
+    yield tensors
+    save_file(tensors, path, {"format": "pt"})
+
+
+class EditedGguf:
+    """A file's keys and float32 tensors. An edit that its type cannot hold is written in F32."""
+
+    def __init__(self, path):
+        self.file = GgufFile(path)
+        self.keys = {key: list(value) if isinstance(value, Strings) else value for key, value in self.file.keys.items()}
+        self.tensors = {name: self.file.values(name) for name in self.file.tensors}
+
+    def as_another_tools(self):
+        self.keys = {key: value for key, value in self.keys.items() if not key.startswith("voxgate.")}
+        return self
+
+    def set(self, ending, value):
+        (key,) = (key for key in self.keys if key.endswith(ending))
+        self.keys[key] = value
+
+    def change(self, function, *patterns):
+        from fnmatch import fnmatchcase
+
+        names = [name for name in self.tensors if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        assert names
+        self.tensors |= {name: np.ascontiguousarray(function(self.tensors[name]), np.float32) for name in names}
+
+    def swap(self, prefix, one, other):
+        for name in [name for name in self.tensors if name.startswith(prefix) and one in name]:
+            twin = name.replace(one, other)
+            self.tensors[name], self.tensors[twin] = self.tensors[twin], self.tensors[name]
+
+    def _packed(self, name, values):
+        info = self.file.tensors.get(name)
+        if info and np.array_equal(values, self.file.values(name)):
+            return info.type, self.file.packed(name)
+        kind = info.type if info and not info.type.quantised else ggml.TYPES["F32"]
+        if not np.array_equal(ggml.decode(ggml.encode(values, kind), kind), values.ravel(), equal_nan=True):
+            kind = ggml.TYPES["F32"]
+        return kind, ggml.encode(values, kind)
+
+    def write(self, path):
+        infos, data = {}, bytearray()
+        for name, values in self.tensors.items():
+            kind, packed = self._packed(name, values)
+            infos[name] = TensorInfo(kind, values.shape, len(data))
+            data += packed.tobytes().ljust(aligned(packed.size), b"\0")
+        path.write_bytes(pack_header(self.keys, infos) + data)
+        return path
+
+
+def tensor_bytes(path):
+    file = GgufFile(path)
+    return {name: (info.type.name, file.packed(name).tobytes()) for name, info in file.tensors.items()}
+
+
+def hf_model(folder, dtype="float32"):
+    import transformers
+
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    loaded, info = getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    return loaded.eval()
+
+
+def hf_inputs(folder, samples, request=None):
+    """What HF's `forward` and `generate` take, without the processors, which round the samples to 16 bits."""
+    import torch
+    import transformers
+
+    from voxgate.parity.reference.prompts import Prompter
+
+    prompt, padded = Prompter(folder / "tekken.json").encode(samples, request or Request())
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    mel = extractor(
+        padded, sampling_rate=16000, truncation=False, padding="longest", return_tensors="pt"
+    ).input_features
+    if (folder / "processor_config.json").exists():
+        return {"input_ids": torch.tensor([prompt]), "input_features": mel, "num_delay_tokens": len(prompt) - 33}
+    return {"input_ids": torch.tensor([prompt]), "input_features": torch.cat(mel.split(3000, -1))}
+
+
+def relative(found, wanted):
+    found, wanted = np.asarray(found, np.float64), np.asarray(wanted, np.float64)
+    assert found.shape == wanted.shape
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)

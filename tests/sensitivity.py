@@ -1,0 +1,133 @@
+"""Plant every fault, judge the dump alone, and print the table that the docs carry: `make sensitivity`."""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soxr
+
+from tests import helpers
+from tests.planted import PLANTS, TOKENS_KEPT, Plant, after, before
+from voxgate import runtime
+from voxgate.audio import load_audio
+from voxgate.parity import engine
+from voxgate.parity.report import Report, Screened
+from voxgate.parity.symptoms import FAULTS
+from voxgate.runtime.layers import Attention, Linear
+
+
+def round_like_ggml(model):
+    for module in model.modules():
+        if isinstance(module, Linear):
+            before(
+                module,
+                (lambda x: x.half().float()) if module.matrix.type.name == "F16" else lambda x: x.bfloat16().float(),
+            )
+        if isinstance(module, Attention):
+            for projection in (module.k, module.v):
+                after(projection, lambda rows: rows.half().float())
+
+
+def _audio(plant, folder):
+    """The file for the check, and the samples that the port hears."""
+    if plant.clip == "48 kHz":
+        speech = soxr.resample(load_audio(helpers.SHORT), 16000, 48000)
+        speech += 0.02 * np.sin(2 * np.pi * 10000 / 48000 * np.arange(len(speech)))
+        return helpers.wav(folder / "48k.wav", speech, 48000), speech[::3].copy()
+    path = {"short": helpers.SHORT, "long": helpers.LONG}.get(plant.clip) or helpers.excerpt(16)
+    return path, load_audio(path)
+
+
+@dataclass
+class Outcome:
+    plant: Plant
+    report: Report
+    by_engine: bool
+
+    @property
+    def ids(self):
+        return {self.plant.name.split()[0], *self.plant.also} & FAULTS.keys()
+
+    @property
+    def located(self):
+        return self.report.first_failure == self.plant.gate
+
+    @property
+    def named(self):
+        return bool(self.report.causes) and not self.misnamed
+
+    @property
+    def misnamed(self):
+        return any(not self.ids & set(cause.split("|")) for cause in self.report.causes)
+
+    @property
+    def undecidable(self):
+        return self.report.passed and any(self.report.screened.get(id) is Screened.CANNOT_TELL for id in self.ids)
+
+    def __str__(self):
+        if self.report.passed:
+            return "undecidable" if self.undecidable else "MISSED"
+        if self.misnamed:
+            return f"MISNAMED {self.report.causes}"
+        where = "" if self.located else f" at {self.report.first_failure}"
+        return ("named" if self.named else "located") + where + " (engine)" * self.by_engine
+
+
+def run(plant, arithmetic, kind="auto"):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, gguf, request = Path(scratch), helpers.gguf(plant.model, kind), plant.request
+        audio, samples = _audio(plant, folder)
+        (dump := folder / "dump").mkdir()
+        if plant.edit:
+            plant.edit(edited := helpers.EditedGguf(gguf))
+            gguf = edited.write(folder / "edited.gguf")
+        model = runtime.load(gguf)
+        if by_engine := bool(arithmetic == "ggml" and plant.edit and plant.engine_obeys):
+            engine.run(gguf, model.hp, samples, request, dump)
+        else:
+            with pytest.MonkeyPatch.context() as patcher:
+                if plant.patch:
+                    plant.patch(model, patcher)
+                if arithmetic == "ggml":
+                    round_like_ggml(model)
+                capped = replace(request, max_tokens=None if model.hp.realtime else TOKENS_KEPT)
+                runtime.transcribe(model, samples, capped, dump=dump)
+        file = None if kind == "auto" else helpers.gguf(plant.model, kind)
+        report = helpers.checked(plant.model, audio, candidate=dump, request=request, arithmetic=arithmetic, gguf=file)
+        return Outcome(plant, report, by_engine)
+
+
+def main(words):
+    print("| Planted fault | First gate | float32 | ggml rounding |\n|---|---|---|---|")
+    rows = []
+    for plant in (plant for plant in PLANTS if not words or any(word in plant.label for word in words)):
+        rows.append((run(plant, "f32"), run(plant, "ggml")))
+        print(f"| {plant.label} | `{plant.gate}` | {rows[-1][0]} | {rows[-1][1]} |", flush=True)
+    exact, rounded = zip(*rows, strict=True)
+    nameable = sum(bool(outcome.ids) for outcome in exact)
+    for title, outcomes in (("\nfloat32", exact), ("ggml rounding", rounded)):
+        caught = sum(not outcome.report.passed for outcome in outcomes)
+        located, named, misnamed, undecidable = (
+            sum(getattr(outcome, count) for outcome in outcomes)
+            for count in ("located", "named", "misnamed", "undecidable")
+        )
+        print(
+            f"{title}: {caught} of {len(rows)} caught, {located} at the right first gate; {named} of {nameable} "
+            f"nameable ones named, {misnamed} misnamed, {undecidable} undecidable"
+        )
+    return (
+        all(outcome.located for outcome in exact)
+        and sum(outcome.named for outcome in exact) >= 0.95 * nameable
+        and sum(not outcome.report.passed for outcome in rounded) >= 0.9 * len(rows)
+        and all(outcome.undecidable for outcome in rounded if outcome.report.passed)
+        and not any(outcome.misnamed for outcome in (*exact, *rounded))
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["VOXGATE_CACHE"]:
+        sys.exit(not main(sys.argv[1:]))

@@ -1,0 +1,41 @@
+"""Each kernel equals dequantise-then-multiply, with the gguf package's own dequantiser."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from voxgate import ggml
+from voxgate.runtime import weights
+from voxgate.runtime.formats import widen_with_torch
+
+
+@pytest.mark.parametrize("kind", ggml.TYPES.values(), ids=ggml.TYPES)
+@settings(max_examples=30)
+@given(
+    st.integers(1, 70), st.integers(1, 5), st.integers(1, 20), st.integers(0, 2**32), st.sampled_from([1e-3, 1, 300])
+)
+def test_kernels(kind, rows, blocks, tokens, seed, spread):
+    random = np.random.default_rng(seed)
+    columns = blocks * (kind.block_weights if kind.quantised else 24)  # floats also where the lanes do not fit
+    packed = ggml.encode(random.standard_t(3, (rows, columns)) * spread / 20, kind)
+    wanted = gguf.dequantize(packed.reshape(rows, -1), gguf.GGMLQuantizationType(kind.code))
+    x = random.standard_normal((tokens, columns), np.float32)
+    matrix = weights.Matrix(packed, kind, (rows, columns), "cpu")
+
+    assert np.array_equal(widen_with_torch(torch.from_numpy(packed).view(rows, -1), kind), wanted)
+    assert np.array_equal(matrix._tile(0, rows), wanted)
+    error = matrix.multiply(torch.from_numpy(x)).numpy() - x.astype(np.float64) @ wanted.T
+    assert (np.abs(error) <= 1e-6 * (np.abs(x) @ np.abs(wanted).T)).all()
+
+
+def test_a_matrix_of_several_tiles():
+    random, kind = np.random.default_rng(0), ggml.TYPES["BF16"]
+    packed = ggml.encode(random.standard_normal((9000, 1024), np.float32), kind)
+    x = torch.from_numpy(random.standard_normal((12, 1024), np.float32))
+    wanted = x.double() @ torch.from_numpy(ggml.decode(packed, kind)).view(9000, 1024).double().T
+    torch.testing.assert_close(
+        weights.Matrix(packed, kind, (9000, 1024), "cpu").multiply(x), wanted.float(), atol=2e-4, rtol=0
+    )

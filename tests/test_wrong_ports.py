@@ -1,0 +1,204 @@
+"""A wrong port never passes, and the failure says where and why."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests import sensitivity
+from tests.helpers import LONG, SHORT, EditedGguf, checked, dumped, editing_json, excerpt, gguf, keep_gates, model, wav
+from tests.planted import PLANTS
+from voxgate.audio import load_audio
+from voxgate.parity.export import export_reference
+from voxgate.parity.render import summary
+from voxgate.parity.report import Status
+from voxgate.parity.symptoms import FAULTS
+from voxgate.request import Request
+
+BY_LABEL = {plant.label: plant for plant in PLANTS}
+QUICK = [
+    *("mel-window-symmetric (2507)", "mel-chunks-padded-alone (2507)", "padding-left-missing (2602)"),
+    *("conv context lost between feeds (2602)", "enc-gelu-tanh and in the stem (2507)", "proj-gelu-tanh (2507)"),
+    *(
+        "enc-bias-dropped in block 2 (2602)",
+        "dec-rope-adjacent (2507)",
+        "dec-norm-eps (2602)",
+        "ada-stale-delay (2602)",
+    ),
+    *("a matrix 10% too large (2507)", "head-tied (2507)", "cache position off by one (2507)"),
+    *(
+        "prompt-begin-audio-missing (2507)",
+        "a text token taken for a stop (2507)",
+        "last syllable doubled at flush (2602)",
+    ),
+    "text-split-characters (2602)",
+]
+
+
+@pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
+@pytest.mark.parametrize("label", QUICK)
+def test_planted_faults(label, arithmetic):
+    outcome = sensitivity.run(BY_LABEL[label], arithmetic)
+    assert outcome.located and not outcome.misnamed, str(outcome)
+    assert outcome.named == bool(outcome.ids)
+
+
+def test_every_fault_in_the_catalogue_is_planted():
+    assert FAULTS.keys() <= {plant.name.split()[0] for plant in PLANTS}
+
+
+@pytest.mark.parametrize(("side", "row"), [("enc", 750), ("dec", 300)])
+def test_a_window_one_too_wide_fails_at_its_row(side, row):
+    report = sensitivity.run(BY_LABEL[f"{side}-window-too-wide (2602)"], "f32").report
+    assert (report.first_failure, report.failure.result.first_row) == (f"{side}.block.0.out", row)
+    assert report.cause == f"{side}-window-too-wide"
+
+
+def test_a_runtime_fault_still_fails_on_four_bits():
+    from dataclasses import replace
+
+    outcome = sensitivity.run(replace(BY_LABEL["enc-gelu-tanh (2507)"], model="wide-2507"), "f32", "q4_k_m")
+    assert outcome.located and outcome.named
+
+
+def test_the_engine_ignores_the_decoder_window_offline_only():
+    report = checked("2602", LONG, engine="transcribe-cpp")
+    failure = report.failure
+    assert (failure.gate, failure.result.first_row, report.cause, failure.blame) == (
+        "dec.block.0.out",
+        300,
+        "dec-window-ignored",
+        "port",
+    )
+    assert checked("2602", LONG, engine="transcribe-cpp", request=Request(stream=True)).passed
+
+
+WRONG_FILES = {
+    "dec-norm-eps": ("dec.block.0.out", lambda file: file.set("decoder.rms_norm_eps", 1e-6)),
+    "dec-rope-theta": ("dec.block.0.out", lambda file: file.set("decoder.rope_theta", 1e4)),
+    "mel-window-symmetric": ("enc.mel.in", lambda file: file.change(lambda _: np.hanning(400), "frontend.window")),
+    None: ("enc.block.1.out", lambda file: file.change(lambda rows: rows[::-1], "enc.blocks.1.ffn.fc2.weight")),
+}
+
+
+@pytest.mark.parametrize("engine", ["runtime", "transcribe-cpp"])
+@pytest.mark.parametrize("cause", WRONG_FILES)
+def test_a_wrong_file_is_blamed_and_not_the_port(cause, engine, tmp_path):
+    gate, edit = WRONG_FILES[cause]
+    edit(file := EditedGguf(gguf("2507")).as_another_tools())
+    report = checked("2507", gguf=file.write(tmp_path / "wrong.gguf"), engine=engine)
+    assert (report.first_failure, report.cause, report.failure.blame) == (gate, cause, "file")
+    assert f"The file is at fault, not {engine}" in next(summary.explanation(report))
+    assert next(result for result in report.gates if result.wrong).name == gate
+
+
+def test_one_wrong_block_stands_alone(tmp_path):
+    WRONG_FILES[None][1](file := EditedGguf(gguf("2507")))
+    statuses = {gate.name: gate.status for gate in checked("2507", gguf=file.write(tmp_path / "wrong.gguf")).gates}
+    assert [gate for gate, status in statuses.items() if status is Status.FAIL] == ["enc.block.1.out"]
+    assert [statuses[gate] for gate in ("enc.block.0.out", "dec.token_emb", "enc.block.2.out", "dec.logits_raw")] == [
+        *["pass"] * 2,
+        *["inherited"] * 2,
+    ]
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda file: file.tensors.pop("enc.conv.0.bias"), lambda file: file.set("frontend.center", False)]
+)
+def test_a_file_that_cannot_run_is_a_failure_and_no_error(edit, cli, tmp_path):
+    edit(file := EditedGguf(gguf("2507")))
+    result = cli("check", model("2507"), "--gguf", file.write(tmp_path / "wrong.gguf"))
+    assert result.status == 1 and "The file is at fault" in result.out
+
+
+def rewritten(gate, change):
+    def damage(folder):
+        shape = json.loads((folder / f"{gate}.json").read_text())["shape"]
+        rows = change(np.fromfile(folder / f"{gate}.f32", np.float32).reshape(shape))
+        (folder / f"{gate}.f32").unlink()
+        np.save(folder / f"{gate}.npy", rows)
+
+    return damage
+
+
+def sidecar(**changes):
+    def damage(folder):
+        with editing_json(folder / "enc.out.json") as content:
+            content.update(changes)
+
+    return damage
+
+
+def from_other_audio(folder):
+    dumped("2507", folder, wav(folder.parent / "other.wav", load_audio(SHORT)[::-1]))
+
+
+def from_the_reference(folder):
+    shutil.rmtree(folder)
+    export_reference(model("2507"), SHORT, folder, Request(max_tokens=3))
+
+
+def one_nan(rows):
+    rows[7, 3] = np.nan
+    return rows
+
+
+# fmt: off
+BAD_DUMPS = {
+    "holds no gates": (None, keep_gates),
+    "own reference wrote": (None, from_the_reference),
+    "Is missing": ("dec.logits_raw", lambda folder: keep_gates(folder, "enc.mel.in")),
+    "NaN or infinity in 1 of 1500 rows, from row 7": ("enc.out", rewritten("enc.out", one_nan)),
+    "enc.out.f32 is truncated": ("enc.out", lambda folder: (folder / "enc.out.f32").write_bytes(bytes(1001))),
+    "[1500, 48] in enc.out.json is wrong": ("enc.out", sidecar(shape=[1500, 48])),
+    "Has the shape [3000, 48], not [1500, 96]": ("enc.out", sidecar(shape=[3000, 48])),
+    "dtype is 'f16'": ("enc.out", sidecar(dtype="f16")),
+    "has no enc.out.json": ("enc.out", lambda folder: (folder / "enc.out.json").unlink()),
+    "Is transposed": ("enc.out", rewritten("enc.out", np.transpose)),
+    "Has the shape [750, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:750])),
+    "Has the shape [0, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:0])),
+    "not a whole .npy": ("enc.out", rewritten("enc.out", lambda rows: rows.astype(object))),
+    "made from other audio?": ("enc.mel.in", from_other_audio),
+    "other audio looks like this": ("dec.logits_raw", lambda f: (from_other_audio(f), keep_gates(f, "dec.logits_raw"))),
+    "no token ids": ("tokens", rewritten("tokens", lambda ids: ids + 0.5)),
+    "Token 11 is": ("tokens", rewritten("tokens", lambda ids: np.append(ids[:-1], 1234))),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("message", BAD_DUMPS)
+def test_a_bad_dump_gets_its_own_message(message, cli, tmp_path):
+    gate, damage = BAD_DUMPS[message]
+    damage(dumped("2507", tmp_path / "dump"))
+    result = cli("check", model("2507"), "--candidate", "dump", "--audio", SHORT, "--no-screen", "--json", "r.json")
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (result.status, report["passed"], report["first_failure"], report["cause"]) == (1, False, gate, None)
+    assert message in result.out
+
+
+def test_one_wrong_row_fails_though_the_tensor_is_within_its_limit(tmp_path):
+    rewritten("enc.block.2.out", lambda rows: rows * np.where(np.arange(1500) == 9, 1.01, 1)[:, None])(
+        dumped("2507", tmp_path)
+    )
+    result = checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False).failure.result
+    assert (result.name, result.first_row) == ("enc.block.2.out", 9) and result.error.rel_l2 < result.limit
+
+
+def test_a_wrong_step_fails_without_ids(tmp_path):
+    rewritten("dec.logits_raw.gen8", lambda logits: logits * 1.01)(dumped("2507", tmp_path))
+    keep_gates(tmp_path, "dec.logits_raw", "dec.logits_raw.gen8")
+    assert checked("2507", candidate=tmp_path).first_failure == "dec.logits_raw.gen8"
+
+
+def test_selected_gates(cli, tmp_path):
+    def status(*patterns):
+        selection = [part for pattern in patterns for part in ("--gate", pattern)]
+        return cli("check", model("2507"), "--candidate", "dump", "--audio", SHORT, "--no-screen", *selection)
+
+    keep_gates(dumped("2507", tmp_path / "dump"), "enc.mel.in", "enc.block.0.out")
+    assert [status(*patterns).status for patterns in ([], ["enc.*"], ["enc.block.0"], ["enc", "dec"])] == [1, 0, 0, 1]
+    status("encoder.*").refused("matches no gate")
+    # A gate that is left out must not vouch for the one after it.
+    dumped("2507", tmp_path / "dump", excerpt(1))
+    assert status("dec.logits_raw").status == 1
