@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from voxgate.errors import VoxgateError
-from voxgate.ggml import FLOATS
+from voxgate.ggml import FLOATS, float_dtype
 from voxgate.settings import Settings, parse_object, reject_lfs_pointer
 
 MAX_HEADER_BYTES = 16 << 20  # the published headers have 0.1 MB
@@ -40,14 +40,14 @@ def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[Ten
         )
     if not 1 <= len(shape) <= 4 or not all(type(axis) is int and axis > 0 for axis in shape):
         raise info.refuse("shape", "it must list one to four sizes")
-    width, item = math.prod(shape[1:]), FLOATS[dtype].itemsize
+    width, item = math.prod(shape[1:]), float_dtype(dtype).itemsize
     if [type(end) for end in span] != [int, int] or span[1] - span[0] != shape[0] * width * item:
         raise info.refuse("data_offsets", f"that does not fit its shape. {FETCH_AGAIN[:-1]}")
 
     def rows(start: int, stop: int) -> np.ndarray:
         offset = data_start + span[0] + start * width * item
         data = np.fromfile(path, np.uint8, (stop - start) * width * item, offset=offset)
-        return data.view(FLOATS[dtype]).reshape(stop - start, *shape[1:])
+        return data.view(float_dtype(dtype)).reshape(stop - start, *shape[1:])
 
     return Tensor(name, dtype, shape, rows), span[0], span[1]
 

@@ -100,7 +100,7 @@ def _compare(
     """Whether the rows are wrong, their squared error, and the source's squared size."""
     kind, source = file.tensors[name].type, tensor.rows(*rows)
     exact = not kind.quantised and np.array_equal(packed, ggml.encode(source, kind))
-    if exact and source.dtype == ggml.FLOATS[kind.name]:
+    if exact and source.dtype == ggml.float_dtype(kind.name):
         return False, 0.0, 0.0
     source = source.astype(np.float32)
     values = ggml.decode(packed, kind).reshape(source.shape)
@@ -120,7 +120,9 @@ def _check_tensors(file: GgufFile, entries: list[Entry], checkpoint: Checkpoint 
     def examine(job: tuple[Entry, tuple[int, int]]) -> tuple[np.ndarray, bool, tuple[bool, float, float]]:
         name, rows = job[0].name, job[1]
         packed, kind = file.packed(name, *rows), file.tensors[name].type
-        finite = ggml.all_finite(ggml.decode(packed, kind) if kind.quantised else packed.view(ggml.FLOATS[kind.name]))
+        finite = ggml.all_finite(
+            ggml.decode(packed, kind) if kind.quantised else packed.view(ggml.float_dtype(kind.name))
+        )
         with np.errstate(all="ignore"):
             compared = _compare(file, name, packed, checkpoint.tensors[name], rows) if checkpoint else (False, 0.0, 0.0)
         return packed, finite, compared

@@ -32,10 +32,16 @@ def _encode(plan: Plan, name: str, rows: tuple[int, int]) -> np.ndarray:
     if kind.quantised:
         fits = max(values.max(), -values.min()) <= _LARGEST_F16
     else:
-        fits = values.dtype == ggml.FLOATS[kind.name] or ggml.all_finite(packed.view(ggml.FLOATS[kind.name]))
+        fits = values.dtype == ggml.float_dtype(kind.name) or ggml.all_finite(packed.view(ggml.float_dtype(kind.name)))
     if not fits:
         raise VoxgateError(f"{tensor.name} holds a value that overflows {kind.name}. Convert with --type f32.")
     return packed
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(os, "posix_fadvise"):  # what is on disk need not push the checkpoint out of memory
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _write_tensors(plan: Plan, file: BinaryIO) -> Iterator[str]:
@@ -44,7 +50,7 @@ def _write_tensors(plan: Plan, file: BinaryIO) -> Iterator[str]:
     hasher = xxhash.xxh3_128()
     with progress("Converting", plan.size / 1e6, "MB") as advance, ThreadPoolExecutor(1) as disk:
         # Syncing as we go lets the disk work beside the processor, not after it.
-        syncing = disk.submit(os.fsync, file.fileno())
+        syncing = disk.submit(_sync, file.fileno())
         for (name, (_, stop)), packed in in_order(lambda job: _encode(plan, *job), slices):
             file.write(packed.data)
             hasher.update(packed.data)
@@ -55,7 +61,7 @@ def _write_tensors(plan: Plan, file: BinaryIO) -> Iterator[str]:
                 hasher.reset()
                 if syncing.done():
                     syncing.result()
-                    syncing = disk.submit(os.fsync, file.fileno())
+                    syncing = disk.submit(_sync, file.fileno())
         syncing.result()
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from torch import Tensor
 
@@ -112,11 +113,16 @@ class Judge:
             if not self._failed:
                 self._explain(at, result)
         elif self._failed:
-            if not limits.allow(result.accumulated):
+            if not limits.allow(result.accumulated) and result.accumulated.rel_l2 > MARGIN * self._usual_drift():
                 result.status, result.message = Status.INHERITED, "Right for its input, which is wrong."
         elif self.screen and not step and self.diagnosis.screen(at):
             result.heat_map = measure.heat_map(at.found, at.clean)  # in case the screen fails it
         return result
+
+    def _usual_drift(self) -> float:
+        """The accumulated error just before the first failure. It only tells `inherited` from `pass`."""
+        sound = takewhile(lambda result: not result.wrong, self.results.values())
+        return max((result.accumulated.rel_l2 for result in sound if result.accumulated), default=0)
 
     def _explain(self, at: Comparison, result: GateResult) -> None:
         result.heat_map = measure.heat_map(at.found, at.clean)

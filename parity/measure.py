@@ -78,8 +78,8 @@ def whereabouts(found: Tensor, reference: Tensor, limits: Limits) -> tuple[int |
         across = "spread over the channels"
     if len(errors) == 1 or not wrong:
         return None, f"The error is {across}."
-    rows = f"{len(wrong)} of {len(errors)} rows, from row {wrong[0]} to row {wrong[-1]} (worst: {int(errors.argmax())})"
-    return wrong[0], f"The error is in {rows}, {across}."
+    rows = f"{len(wrong)} of {len(errors)} rows, between {wrong[0]} and {wrong[-1]} (worst: {int(errors.argmax())})"
+    return wrong[0], f"It stands out from the noise in {rows}, {across}."
 
 
 def heat_map(found: Tensor, reference: Tensor) -> list[list[float]]:

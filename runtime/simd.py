@@ -4,7 +4,7 @@ LLVM does not vectorise the quantised layouts well from scalar loops, so the vec
 """
 
 from collections.abc import Iterator
-from functools import partialmethod
+from functools import partialmethod, reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from voxgate.cache import digest_files
-from voxgate.ggml import TensorType
+from voxgate.ggml import TYPES, TensorType
 from voxgate.runtime import formats
 from voxgate.runtime.formats import LANES, UNPACK
 
+_PREFETCH_BYTES = 4096
 _FLOAT, _BYTE, _SHORT, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 # Numba's cache watches only the file of the compiled function, but it keys on argument types.
@@ -83,54 +84,58 @@ class _Block:
     def half(self, offset: int, count: int = 1) -> _Lanes:
         return self._load(offset, ir.HalfType(), count, "fpext", _FLOAT)
 
-    def weights(self, kind: str) -> list[Any]:
+    def weights(self, kind: str) -> Iterator[Any]:
         if kind == "BF16":
-            return [self.builder.bitcast((self._load(0, _SHORT, LANES, "zext", _INT) << 16).value, _VECTOR)]
-        if kind in ("F16", "F32"):
-            return [(self.half(0, LANES) if kind == "F16" else self._load(0, _FLOAT, LANES, "bitcast", _FLOAT)).value]
-        return [lanes.value for lanes in UNPACK[kind](self)]
+            yield self.builder.bitcast((self._load(0, _SHORT, LANES, "zext", _INT) << 16).value, _VECTOR)
+        elif kind in ("F16", "F32"):
+            yield (self.half(0, LANES) if kind == "F16" else self._load(0, _FLOAT, LANES, "bitcast", _FLOAT)).value
+        else:
+            yield from (lanes.value for lanes in UNPACK[kind](self))
+
+    def prefetch(self, size: int) -> None:
+        """The processor's own prefetcher stops at every page of a mapped file."""
+        signature = ir.FunctionType(ir.VoidType(), [self.bytes.type, _INT, _INT, _INT])
+        prefetch = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        for offset in range(_PREFETCH_BYTES, _PREFETCH_BYTES + size, 64):
+            self.builder.call(prefetch, [self.builder.gep(self.bytes, [_INT(offset)]), _INT(0), _INT(3), _INT(1)])
 
 
-def _walk(context: Any, builder: Any, signature: Any, arguments: Any) -> Iterator[tuple[int, Any, Any]]:
-    """Loop over the blocks of some rows: yield (which row, 16 of its weights, the matching 16 floats' address)."""
-    blocks, floats = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 2))
-    (field,) = signature.args[0].dtype.fields
-    row_length = builder.extract_value(blocks.shape, 1)
+def _walk(context: Any, builder: Any, signature: Any, arguments: Any) -> Iterator[tuple[Any, Any]]:
+    """Emit a loop over a row's blocks, and yield each vector of weights with the address of the matching floats."""
+    blocks, floats = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 1))
+    record = signature.args[0].dtype
+    kind = TYPES[next(iter(record.fields)).partition("__")[0]]
     vectors = builder.bitcast(floats.data, _VECTOR.as_pointer())
-    rows = cgutils.unpack_tuple(builder, arguments[1])
-    with cgutils.for_range(builder, row_length) as loop:
-        for which, row in enumerate(rows):
-            block = _Block(builder, builder.gep(blocks.data, [builder.add(builder.mul(row, row_length), loop.index)]))
-            weights = block.weights(field.partition("__")[0])
-            first = builder.gep(vectors, [builder.mul(loop.index, loop.index.type(len(weights)))])
-            for n, vector in enumerate(weights):
-                yield which, vector, builder.gep(first, [_INT(n)])
+    with cgutils.for_range(builder, blocks.nitems) as loop:
+        block = _Block(builder, builder.gep(blocks.data, [loop.index]))
+        block.prefetch(record.size)
+        first = builder.gep(vectors, [builder.mul(loop.index, loop.index.type(kind.block_weights // LANES or 1))])
+        for n, weights in enumerate(block.weights(kind.name)):
+            yield weights, builder.gep(first, [_INT(n)])
 
 
 @intrinsic
-def widen_row(_: Any, blocks: Any, rows: Any, out: Any) -> Any:
-    """out[:] = the weights of the one row in `rows`."""
-
+def widen_row(_: Any, blocks: Any, out: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        for _, weights, address in _walk(context, builder, signature, arguments):
+        for weights, address in _walk(context, builder, signature, arguments):
             builder.store(weights, address, align=4)
 
-    return types.void(blocks, rows, out), generate
+    return types.void(blocks, out), generate
 
 
 @intrinsic
-def dot_rows(_: Any, blocks: Any, rows: Any, x: Any) -> Any:
-    """The dot product of `x` with each of `rows`."""
-
+def dot_row(_: Any, blocks: Any, x: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums = [cgutils.alloca_once_value(builder, _VECTOR([0.0] * LANES)) for _ in range(rows.count)]
-        for which, weights, address in _walk(context, builder, signature, arguments):
+        # Four sums take turns, which hides the latency of a multiply-add.
+        sums = [cgutils.alloca_once_value(builder, _VECTOR([0.0] * LANES)) for _ in range(4)]
+        for weights, address in _walk(context, builder, signature, arguments):
+            oldest, *others = map(builder.load, sums)
             product = builder.fmul(weights, builder.load(address, align=4), flags=["contract"])
-            builder.store(builder.fadd(builder.load(sums[which]), product, flags=["contract"]), sums[which])
+            for total, slot in zip([*others, builder.fadd(oldest, product, flags=["contract"])], sums, strict=True):
+                builder.store(total, slot)
         add_lanes = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(_FLOAT, [_FLOAT, _VECTOR]), f"llvm.vector.reduce.fadd.v{LANES}f32"
         )
-        totals = [builder.call(add_lanes, [_FLOAT(0), builder.load(total)], fastmath=["reassoc"]) for total in sums]
-        return context.make_tuple(builder, signature.return_type, totals)
+        return builder.call(add_lanes, [_FLOAT(0), reduce(builder.fadd, map(builder.load, sums))], fastmath=["reassoc"])
 
-    return types.UniTuple(types.float32, rows.count)(blocks, rows, x), generate
+    return types.float32(blocks, x), generate

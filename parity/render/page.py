@@ -52,12 +52,12 @@ def _heat(report: Report) -> dict[str, Any] | None:
         return None
     grid = result.heat_map
     peak = max(max(map(max, grid)), _SMALLEST)
-    # Three decades below the peak fade to nothing.
+    # Two decades below the peak fade to nothing.
     cells = [
-        (x, y, round(1 + math.log10(value / peak) / 3, 2))
+        (x, y, round(1 + math.log10(value / peak) / 2, 2))
         for x, column in enumerate(grid)
         for y, value in enumerate(column)
-        if value > peak / 1000
+        if value > peak / 100
     ]
     return {"gate": result, "cells": cells, "width": len(grid), "height": len(grid[0]), "peak": peak}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 
@@ -41,7 +40,15 @@ TYPES = {
         TensorType("Q6_K", 14, 256, 210),
     )
 }
-FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+FLOATS = ("F32", "F16", "BF16")
+
+
+def float_dtype(name: str) -> np.dtype:
+    if name != "BF16":
+        return np.dtype({"F32": np.float32, "F16": np.float16}[name])
+    import ml_dtypes  # slow to load, and neither the runtime nor `inspect` needs it
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 @cache
@@ -60,7 +67,7 @@ def encode(values: np.ndarray, kind: TensorType) -> np.ndarray:
     """The bytes of `values` in type `kind`. Threads run this in parallel."""
     if not kind.quantised:
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(values, FLOATS[kind.name]).reshape(-1).view(np.uint8)
+            return np.ascontiguousarray(values, float_dtype(kind.name)).reshape(-1).view(np.uint8)
     rows = np.ascontiguousarray(values, np.float32)
     packed = np.empty(kind.nbytes(rows.shape), np.uint8)
     extent = map(ctypes.c_int64, (0, *rows.shape))
@@ -71,7 +78,7 @@ def encode(values: np.ndarray, kind: TensorType) -> np.ndarray:
 def decode(packed: np.ndarray, kind: TensorType) -> np.ndarray:
     """The flat float32 values of contiguous bytes in type `kind`."""
     if not kind.quantised:
-        return packed.reshape(-1).view(FLOATS[kind.name]).astype(np.float32)
+        return packed.reshape(-1).view(float_dtype(kind.name)).astype(np.float32)
     values = np.empty(packed.size // kind.block_bytes * kind.block_weights, np.float32)
     dequantise = getattr(_library(), f"dequantize_row_q{kind.name[1:]}")
     dequantise(_address(packed), _address(values), ctypes.c_int64(values.size))

@@ -1,7 +1,9 @@
 """The `voxgate` command. Exit 0: done. 1: a check failed. 2: could not run."""
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import sys
 from typing import NoReturn
@@ -52,10 +54,19 @@ def _could_not_run(error: Exception) -> str:
     return f"{type(error).__name__}: {error}. If that is no fault of the input, report it with VOXGATE_DEBUG=1 set."
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large activation back to the kernel, and faulting it in again costs a tenth of a run."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+
+
 def main(arguments: list[str] | None = None) -> NoReturn:
     log.handlers[:] = [_Stderr()]
     log.setLevel(logging.INFO)
     log.propagate = False
+    _keep_freed_memory()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial files are cleared
     try:
         status = voxgate.main(arguments, "voxgate", standalone_mode=False)

@@ -1,0 +1,36 @@
+"""The docs keep up with the code."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from tests.planted import PLANTS
+from voxgate.dumps import Dump
+from voxgate.parity.symptoms import FAULTS
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_every_fault_and_plant_is_listed():
+    page = (ROOT / "docs" / "faults.md").read_text(encoding="utf-8")
+    assert [id for id, fault in FAULTS.items() if f"| `{id}` | {fault.remedy} |" not in page] == []
+    assert [plant.label for plant in PLANTS if f"| {plant.label} | `{plant.gate}` |" not in page] == []
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
+
+
+def test_the_c_example_writes_a_gate(tmp_path):
+    (code,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "porting.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "port.c").write_text(code + 'int main() { float x[] = {0, 1, 2, 3, 4, 5}; dump("enc.out", x, 2, 3); }')
+    subprocess.run("mkdir dump && cc port.c -o port && ./port", shell=True, check=True, cwd=tmp_path)
+    assert np.array_equal(Dump(tmp_path / "dump").read("enc.out"), np.arange(6).reshape(2, 3))
