@@ -12,7 +12,7 @@ from voxgate.convert.tensors import Tensor, computed
 from voxgate.errors import VoxgateError, some
 from voxgate.gguf_file import row_slices
 from voxgate.hparams import Hyperparameters
-from voxgate.hub import CheckpointFiles, Source
+from voxgate.hub import ADAPTER_CONFIG, CheckpointFiles, Source
 from voxgate.settings import Settings
 from voxgate.terminal import log
 
@@ -62,6 +62,8 @@ class Checkpoint:
 
 
 def _find_files(folder: Path, adapter: Source | None, base: Source | None) -> CheckpointFiles:
+    if adapter and not (adapter.folder / ADAPTER_CONFIG).exists():
+        raise VoxgateError(f"{adapter.folder} has no {ADAPTER_CONFIG}, so it is no LoRA adapter.")
     native = layouts.is_native(folder)
     config = folder / ("params.json" if native else "config.json")
     if config.exists():

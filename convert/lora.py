@@ -23,8 +23,6 @@ _OTHER_METHODS = (
 
 
 def _read_config(folder: Path) -> Settings:
-    if not (folder / ADAPTER_CONFIG).exists():
-        raise VoxgateError(f"{folder} has no {ADAPTER_CONFIG}, so it is no LoRA adapter.")
     config = Settings.read(folder / ADAPTER_CONFIG)
     if config.get("peft_type") != "LORA":
         raise config.refuse("peft_type", "voxgate merges only LORA. Merge it with peft, and convert the result")

@@ -20,12 +20,8 @@ BY_LABEL = {plant.label: plant for plant in PLANTS}
 QUICK = [
     *("mel-window-symmetric (2507)", "mel-chunks-padded-alone (2507)", "padding-left-missing (2602)"),
     *("conv context lost between feeds (2602)", "enc-gelu-tanh and in the stem (2507)", "proj-gelu-tanh (2507)"),
-    *(
-        "enc-bias-dropped in block 2 (2602)",
-        "dec-rope-adjacent (2507)",
-        "dec-norm-eps (2602)",
-        "ada-stale-delay (2602)",
-    ),
+    *("enc-bias-dropped in block 2 (2602)", "dec-rope-adjacent (2507)", "dec-norm-eps (2507)"),
+    "ada-stale-delay (2602)",
     *("a matrix 10% too large (2507)", "head-tied (2507)", "cache position off by one (2507)"),
     *(
         "prompt-begin-audio-missing (2507)",
@@ -42,6 +38,12 @@ def test_planted_faults(label, arithmetic):
     outcome = sensitivity.run(BY_LABEL[label], arithmetic)
     assert outcome.located and not outcome.misnamed, str(outcome)
     assert outcome.named == bool(outcome.ids)
+
+
+@pytest.mark.parametrize(("arithmetic", "gate"), [("f32", "dec.block.0.out"), ("ggml", "dec.out_before_head")])
+def test_a_fault_that_the_blocks_drown_is_named_where_nothing_is_rounded(arithmetic, gate):
+    report = sensitivity.run(BY_LABEL["dec-norm-eps (2602)"], arithmetic).report
+    assert (report.first_failure, report.cause) == (gate, "dec-norm-eps")
 
 
 def test_every_fault_in_the_catalogue_is_planted():
