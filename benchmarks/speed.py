@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.common import benchmark, fixture, measure, voxgate, warm
 from voxgate.audio import load_audio
 
-TOKENS, ROUNDS = 32, 3
+TOKENS, ROUNDS = 32, 2
 EOS_KEY = b"tokenizer.ggml.eos_token_id"
 
 # Timed without voxgate's imports. With a dump folder it stops once step 8 is there.
@@ -36,10 +36,10 @@ else:
     session.run(samples)
 """
 
-# The best that these cores do on a large float32 product, and in reading memory.
+# The best that these cores do in float32 multiply-adds on data in their first cache, and in reading memory.
 LIMITS = """
-import time, torch
-from voxgate.runtime.weights import gemm
+import time, numba, torch
+from voxgate.runtime.panels import PANEL, add_product, aligned_zeros
 def best(work):
     times = []
     for _ in range(12):
@@ -47,8 +47,14 @@ def best(work):
         work()
         times.append(time.perf_counter() - started)
     return min(times)
-x, weight, large = torch.randn(1500, 2048), torch.randn(4096, 2048), torch.ones(1 << 29)
-print(2 * 1500 * weight.numel() / best(lambda: gemm(x, weight)), 4 * len(large) / best(large.sum))
+@numba.njit(parallel=True)
+def products(cores):
+    for core in numba.prange(cores):
+        matrix, panel, sums = aligned_zeros(12, 96), aligned_zeros(96, PANEL), aligned_zeros(12, PANEL)
+        for _ in range(20000):
+            add_product(matrix, panel, sums)
+cores, large = numba.get_num_threads(), torch.ones(1 << 29)
+print(2 * 12 * 96 * PANEL * 20000 * cores / best(lambda: products(cores)), 4 * len(large) / best(large.sum))
 """
 
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.hparams import Stack
-from voxgate.runtime.weights import gemm
 
 
 class KVCache:
@@ -72,9 +71,6 @@ class Past:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     heads, time, size = queries.shape
-    if time > 1 and mask is None and queries.is_cpu:  # a 30 s chunk, where oneDNN's products beat the fused kernel
-        by_head = zip((queries * size**-0.5).contiguous(), keys.contiguous(), values.mT.contiguous(), strict=True)
-        return torch.stack([gemm(gemm(q, k).softmax(-1), v) for q, k, v in by_head])
     if time == 1:  # the queries that share a KV head go as one run, which reads the cache once
         queries = queries.view(len(keys), -1, size)
     mixed = F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, enable_gqa=True)

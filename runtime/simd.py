@@ -5,7 +5,6 @@ LLVM does not vectorise the quantised layouts well from scalar loops, so the vec
 
 from collections.abc import Iterator
 from functools import partialmethod, reduce
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,21 +13,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from voxgate.cache import digest_files
 from voxgate.ggml import TYPES, TensorType
-from voxgate.runtime import formats
 from voxgate.runtime.formats import LANES, UNPACK
 
 _PREFETCH_BYTES = 4096
 _FLOAT, _BYTE, _SHORT, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
-# Numba's cache watches only the file of the compiled function, but it keys on argument types.
-_CODE = digest_files([Path(__file__), Path(formats.__file__)])
 
 
 def block_dtype(kind: TensorType) -> np.dtype:
     """A record whose field name tells the intrinsics which code to generate."""
-    return np.dtype([(f"{kind.name}__{_CODE}", f"S{kind.nbytes((max(LANES, kind.block_weights),))}")])
+    return np.dtype([(kind.name, f"S{kind.nbytes((max(LANES, kind.block_weights),))}")])
 
 
 class _Lanes:
@@ -104,7 +99,7 @@ def _walk(context: Any, builder: Any, signature: Any, arguments: Any) -> Iterato
     """Emit a loop over a row's blocks, and yield each vector of weights with the address of the matching floats."""
     blocks, floats = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 1))
     record = signature.args[0].dtype
-    kind = TYPES[next(iter(record.fields)).partition("__")[0]]
+    kind = TYPES[next(iter(record.fields))]
     vectors = builder.bitcast(floats.data, _VECTOR.as_pointer())
     with cgutils.for_range(builder, blocks.nitems) as loop:
         block = _Block(builder, builder.gep(blocks.data, [loop.index]))

@@ -1,7 +1,6 @@
 """A GGUF file's tensors, mapped, and matrices that stay packed while they multiply."""
 
 import math
-import threading
 
 import numpy as np
 import torch
@@ -13,17 +12,7 @@ from voxgate.runtime import kernels
 from voxgate.runtime.formats import LANES, widen_with_torch
 from voxgate.runtime.simd import block_dtype
 
-_FEW_ROWS = 8  # up to here, unpacking the weights again for each row beats widening them
 _TILE_WEIGHTS = 1 << 22
-_SMALL_PRODUCT = 1 << 22  # multiply-adds, below which oneDNN's set-up costs more than it saves
-_scratch = threading.local()
-
-
-def gemm(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T. On AMD processors oneDNN is over twice as fast as the MKL behind torch's own product."""
-    if x.is_cpu and torch.backends.mkldnn.is_available() and len(x) * weight.numel() > _SMALL_PRODUCT:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return x @ weight.T
 
 
 class Matrix:
@@ -36,25 +25,12 @@ class Matrix:
     def rows(self, indices: Tensor) -> Tensor:
         return widen_with_torch(self._packed[indices], self.type)
 
-    def _tile(self, start: int, stop: int) -> Tensor:
-        """Some rows in float32, valid until the next call."""
-        if self._blocks is None or self.type.name == "F32":
-            return widen_with_torch(self._packed[start:stop], self.type)
-        if not hasattr(_scratch, "floats"):
-            _scratch.floats = torch.empty(_TILE_WEIGHTS)
-        tile = _scratch.floats[: (stop - start) * self.shape[1]].view(stop - start, -1)
-        kernels.widen(self._blocks[start:stop], tile.numpy())
-        return tile
-
     def multiply(self, x: Tensor) -> Tensor:
         """[time, inputs] to [time, outputs]."""
-        x = x.contiguous()
-        if self._blocks is not None and len(x) <= _FEW_ROWS:
-            product = np.empty((len(x), self.shape[0]), np.float32)
-            kernels.multiply(self._blocks, x.numpy(), product)
-            return torch.from_numpy(product)
-        parts = [gemm(x, self._tile(*rows)) for rows in row_slices(self.shape, _TILE_WEIGHTS)]
-        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        if self._blocks is not None:
+            return torch.from_numpy(kernels.multiply(self._blocks, x.contiguous().numpy()))
+        tiles = (self._packed[slice(*rows)] for rows in row_slices(self.shape, _TILE_WEIGHTS))
+        return torch.cat([x @ widen_with_torch(tile, self.type).T for tile in tiles], dim=1)
 
 
 class Weights:

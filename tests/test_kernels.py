@@ -1,5 +1,10 @@
 """Each kernel equals dequantise-then-multiply, with the gguf package's own dequantiser."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -15,7 +20,11 @@ from voxgate.runtime.formats import widen_with_torch
 @pytest.mark.parametrize("kind", ggml.TYPES.values(), ids=ggml.TYPES)
 @settings(max_examples=30)
 @given(
-    st.integers(1, 70), st.integers(1, 5), st.integers(1, 20), st.integers(0, 2**32), st.sampled_from([1e-3, 1, 300])
+    st.integers(1, 220),
+    st.integers(1, 20),
+    st.integers(1, 8) | st.integers(9, 150),
+    st.integers(0, 2**32),
+    st.sampled_from([1e-3, 1, 300]),
 )
 def test_kernels(kind, rows, blocks, tokens, seed, spread):
     random = np.random.default_rng(seed)
@@ -26,16 +35,30 @@ def test_kernels(kind, rows, blocks, tokens, seed, spread):
     matrix = weights.Matrix(packed, kind, (rows, columns), "cpu")
 
     assert np.array_equal(widen_with_torch(torch.from_numpy(packed).view(rows, -1), kind), wanted)
-    assert np.array_equal(matrix._tile(0, rows), wanted)
+    assert np.array_equal(matrix.multiply(torch.eye(columns)[-300:]).T, wanted[:, -300:])
     error = matrix.multiply(torch.from_numpy(x)).numpy() - x.astype(np.float64) @ wanted.T
     assert (np.abs(error) <= 1e-6 * (np.abs(x) @ np.abs(wanted).T)).all()
 
 
-def test_a_matrix_of_several_tiles():
-    random, kind = np.random.default_rng(0), ggml.TYPES["BF16"]
-    packed = ggml.encode(random.standard_normal((9000, 1024), np.float32), kind)
-    x = torch.from_numpy(random.standard_normal((12, 1024), np.float32))
-    wanted = x.double() @ torch.from_numpy(ggml.decode(packed, kind)).view(9000, 1024).double().T
+@pytest.mark.parametrize("columns", [1024, 1000], ids=["kernel", "torch"])
+def test_a_matrix_of_several_tiles(columns, name="BF16"):
+    random, kind = np.random.default_rng(0), ggml.TYPES[name]
+    packed = ggml.encode(random.standard_normal((9000, columns), np.float32), kind)
+    x = torch.from_numpy(random.standard_normal((20, columns), np.float32))
+    wanted = x.double() @ torch.from_numpy(ggml.decode(packed, kind)).view(9000, columns).double().T
     torch.testing.assert_close(
-        weights.Matrix(packed, kind, (9000, 1024), "cpu").multiply(x), wanted.float(), atol=2e-4, rtol=0
+        weights.Matrix(packed, kind, (9000, columns), "cpu").multiply(x), wanted.float(), atol=2e-4, rtol=0
     )
+
+
+def test_no_two_variants_share_a_cache_file(tmp_path):
+    """Also runs the narrow panels of a processor without AVX-512."""
+    narrow = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    script = """if True:
+        from tests.test_kernels import test_a_matrix_of_several_tiles as multiply
+        from voxgate.runtime.panels import PANEL
+        assert PANEL == 16
+        multiply(1024, "BF16"), multiply(1024, "F32")
+    """
+    subprocess.run([sys.executable, "-c", script], env=narrow, cwd=Path(__file__).parent.parent, check=True)
+    assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 3
