@@ -7,6 +7,7 @@ import shutil
 import struct
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -81,14 +82,20 @@ def engine_for_32_tokens(gguf, samples, work):
     first, eighth = dump / "dec.logits_raw.f32", dump / "dec.logits_raw.gen8.f32"
     step, token = (eighth.stat().st_mtime - first.stat().st_mtime) / 8, int(np.fromfile(first, np.float32).argmax())
     shutil.rmtree(dump)
-    with stopping_at(gguf, token):
-        run = fastest(lambda: engine(gguf, samples))
-    run.seconds += (TOKENS - 1) * step
+
+    def run():
+        with stopping_at(gguf, token):
+            result = engine(gguf, samples)
+        result.seconds += (TOKENS - 1) * step
+        return result
+
     return run
 
 
-def fastest(run):
-    return min((run() for _ in range(ROUNDS)), key=lambda result: result.seconds)
+def fastest(*runs):
+    """Of each. They take turns, so that a slow spell of the machine meets them alike."""
+    rounds = [[run() for run in runs] for _ in range(ROUNDS)]
+    return [min(results, key=lambda result: result.seconds) for results in zip(*rounds, strict=True)]
 
 
 def converted(name, kind, work):
@@ -128,15 +135,12 @@ if __name__ == "__main__":
             streamed = part == "stream"
             gguf = converted("full-2602", "bf16", work) if streamed else converted("full-2507", part, work)
             request = ["--stream", "--stream-chunk-ms", 1000] if streamed else ["--max-tokens", TOKENS]
-            ours = fastest(lambda: voxgate("transcribe", gguf, audio, "--format", "json", *request))  # noqa: B023
+            ours, theirs = fastest(
+                partial(voxgate, "transcribe", gguf, audio, "--format", "json", *request),
+                partial(engine, gguf, samples, 16000) if streamed else engine_for_32_tokens(gguf, samples, work),
+            )
             tokens = len(json.loads(ours.output)["tokens"])
-            if streamed:
-                theirs = fastest(lambda: engine(gguf, samples, 16000))  # noqa: B023
-                floor = floor_seconds(gguf, limits, 4 * (39 + tokens), 39, tokens)
-            else:
-                assert tokens == TOKENS, "the stand-in stopped early"
-                theirs, floor = (
-                    engine_for_32_tokens(gguf, samples, work),
-                    floor_seconds(gguf, limits, 1500, 380, TOKENS - 1),
-                )
+            assert streamed or tokens == TOKENS, "the stand-in stopped early"
+            frames, prompt, steps = (4 * (39 + tokens), 39, tokens) if streamed else (1500, 380, TOKENS - 1)
+            floor = floor_seconds(gguf, limits, frames, prompt, steps)
             report(f"{gguf.stem}{', streamed' * streamed}", gguf, ours, theirs, floor)
