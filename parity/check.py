@@ -140,8 +140,11 @@ class _Check:
         """The gates to report on."""
         generated = next((n + 1 for n in self.steps if dump.sidecar(gates.TOKENS).get("shape") == [n + 1]), None)
         usual = set(gates.gate_names(self.hp, streamed, self.steps[:generated])) | dump.names
-        patterns = self.options.gate or ["*"]
-        return [gate for gate in self.report.order if gate in usual and any(matches(gate, p) for p in patterns)]
+        selected: set[str] = set()
+        for pattern in self.options.gate or ["*"]:
+            matching = {gate for gate in self.report.order if matches(gate, pattern)}
+            selected |= matching & usual or matching
+        return [gate for gate in self.report.order if gate in selected]
 
     def _judge(self, name: str, candidate: Candidate, case: Case) -> None:
         report, options, dump = self.report, self.options, candidate.dump
@@ -160,6 +163,11 @@ class _Check:
             if not options.gate and (required := gates.logits_gate(0, case.streamed)) not in dump:
                 message = "Is missing, so nothing shows the port right from end to end. For a part of it, use --gate."
                 results[required] = GateResult(required, Status.FAIL, message)
+            for pattern in options.gate:
+                selected = [gate for gate in expected if matches(gate, pattern)]
+                if not results.keys() & selected:
+                    message = f"Is missing, and the port dumped no other gate for --gate {pattern}."
+                    results[selected[0]] = GateResult(selected[0], Status.FAIL, message)
         clip.gates = [results.get(gate) or GateResult(gate, Status.ABSENT) for gate in expected]
         if self.tolerances:
             self.tolerances.apply(clip.gates)
@@ -175,9 +183,6 @@ class _Check:
             return f"{folder} holds gates that voxgate's own reference wrote. Give a folder with only your port's."
         if not reader.dump.names & set(self.report.order):
             return f"{folder} holds no gates, so nothing was compared. Dump <gate>.f32 with <gate>.json, or <gate>.npy."
-        for pattern in self.options.gate:
-            if not any(matches(gate, pattern) for gate in reader.judged):
-                return f"The port dumped no gate that matches --gate {pattern}, so it was not compared."
         return None
 
     def _not_exercised(self, longest_tokens: int) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Which ids the candidate was fed, and the gates on ids and text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from voxgate.gates import PROMPT, TEXT, TOKENS, step_of
 from voxgate.parity import symptoms
 from voxgate.parity.candidate import Candidate, Reader, Unreadable
 from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.search import likeliest_path
+from voxgate.parity.reference.search import likeliest_path, spelling_path
 from voxgate.parity.reference.weights import EMBEDDING
 from voxgate.parity.report import GateResult, Status
 from voxgate.parity.walk import Choices
@@ -72,7 +72,10 @@ def judge_prompt(reader: Reader) -> GateResult:
     at = _first_difference(found, wanted)
     message = f"Has {len(found)} ids, and should have {len(wanted)}. "
     message += f"From position {at} it has {found[at : at + 6]}, not {wanted[at : at + 6]}."
-    return GateResult(PROMPT, Status.FAIL, message, first_row=at, causes=symptoms.of_prompt(reader.case, found))
+    if not (causes := symptoms.of_prompt(reader.case, found)):
+        request = "--delay-ms" if reader.case.hp.realtime else "--language, --translate or --prompt"
+        message += f" Was it made from other audio, by another model, or with another {request}?"
+    return GateResult(PROMPT, Status.FAIL, message, first_row=at, causes=causes)
 
 
 def _wrong_ending(reader: Reader, candidate: Candidate, tokens: list[int], choices: Choices) -> str | None:
@@ -112,11 +115,30 @@ def judge_tokens(reader: Reader, candidate: Candidate, path: Path, choices: Choi
 
 
 def judge_text(reader: Reader, path: Path) -> GateResult:
-    if not path.whole:
-        return GateResult(TEXT, Status.ABSENT, "It can be judged only beside `tokens`.")
     found, wanted = reader.dump.text().strip(), reader.case.reference.prompter.text(path.tokens).strip()
     if wanted in (found, found.replace("\r\n", "\n")):
         return GateResult(TEXT, Status.PASS, limit=0, limit_origin="exact")
     at = _first_difference(found, wanted)
     message = f"From character {at} it has {found[at : at + 24]!r}, but its tokens spell {wanted[at : at + 24]!r}."
     return GateResult(TEXT, Status.FAIL, message, causes=symptoms.of_text(reader.case, path.tokens, found))
+
+
+def judge_text_alone(
+    reader: Reader, candidate: Candidate, audio: Tensor, choices_of: Callable[[list[int]], Choices]
+) -> GateResult:
+    """Without the port's ids, the reference must be able to spell its text, straying only at near-ties."""
+    case, found = reader.case, reader.dump.text().strip()
+    count = case.audio_tokens - len(case.prompt) if case.hp.realtime else candidate.request.max_tokens
+    tokens, rivals, spelled = spelling_path(case, audio, found, count)
+    choices = choices_of(tokens)
+    step = next((n for n, lead in enumerate(choices.leads[:-1]) if lead > choices.allowed), len(tokens))
+    if spelled and step == len(tokens):
+        return GateResult(TEXT, Status.PASS, limit=0, limit_origin="exact, but for near-ties")
+    if min(rivals[: step + 1]) <= choices.allowed:
+        return GateResult(TEXT, Status.UNDECIDED, "Too many near-ties to follow without the port's ids.")
+    wanted = case.reference.prompter.text([*tokens[:step], choices.best[step]]).strip()
+    at = _first_difference(found, wanted)
+    message = f"From character {at} it has {found[at : at + 24]!r}, but the reference goes on with {wanted[at:]!r}."
+    if at == len(found) and not case.hp.realtime:
+        message += " If you capped the port's output, pass --max-tokens."
+    return GateResult(TEXT, Status.FAIL, message)

@@ -111,7 +111,7 @@ class Judge:
             result.first_row, where = measure.whereabouts(at.found, at.clean, limits)
             result.message = f"{limits.breach(error)} {where}"
             if not self._failed:
-                self._explain(at, result)
+                self._explain(at, limits, result)
         elif self._failed:
             if not limits.allow(result.accumulated) and result.accumulated.rel_l2 > MARGIN * self._usual_drift():
                 result.status, result.message = Status.INHERITED, "Right for its input, which is wrong."
@@ -124,10 +124,12 @@ class Judge:
         sound = takewhile(lambda result: not result.wrong, self.results.values())
         return max((result.accumulated.rel_l2 for result in sound if result.accumulated), default=0)
 
-    def _explain(self, at: Comparison, result: GateResult) -> None:
+    def _explain(self, at: Comparison, limits: Limits, result: GateResult) -> None:
         result.heat_map = measure.heat_map(at.found, at.clean)
         if explanation := self.diagnosis.explain(at):
             result.causes, result.first_row = explanation.causes, explanation.first_row
+        elif limits.allow(measure.error(at.found.reshape(at.found.shape[::-1]).T, at.clean)):
+            result.message = "Is transposed: its values are right, but they lie in the order [width, time]."
         elif at.gate == MEL and result.error and result.error.rel_l2 > 0.1:
             result.message += " It hardly resembles the mel of this clip: was the dump made from other audio?"
         elif SAMPLES in at.segment.origin and at.gate != MEL:
@@ -163,7 +165,14 @@ class Judge:
         if TOKENS in judged or (path.whole and TOKENS not in self.reader.dump):
             self._record(TOKENS, partial(self._judge_tokens, path, after_encoder))
         if TEXT in judged:
-            self._record(TEXT, partial(decoding.judge_text, self.reader, path))
+            self._record(TEXT, partial(self._judge_text, path, after_encoder))
+
+    def _judge_text(self, path: Path, after_encoder: Walk) -> GateResult:
+        if path.whole:
+            return decoding.judge_text(self.reader, path)
+        choices_of = partial(self._stepwise_choices, after_encoder)
+        result = decoding.judge_text_alone(self.reader, self.candidate, after_encoder.values[AUDIO].clean, choices_of)
+        return replace(result, status=Status.INHERITED) if result.wrong and self._failed else result
 
     def _judge_tokens(self, path: Path, after_encoder: Walk) -> GateResult:
         judge = partial(decoding.judge_tokens, self.reader, self.candidate, path)

@@ -147,9 +147,9 @@ def test_hf_in_16_bits_passes_as_that_and_fails_as_float32(family, dtype, arithm
 )
 def test_sparse_dumps(family, gates, tmp_path):
     keep_gates(dumped(family, tmp_path), "dec.logits_raw", *gates)
-    report = checked(family, candidate=tmp_path)
+    report = checked(family, candidate=tmp_path, request=Request(max_tokens=12 if family == "2507" else None))
     assert_passes(report)
-    assert {gate.name for gate in report.gates if gate.error} == {"dec.logits_raw", *gates} - {"text"}
+    assert {gate.name for gate in report.gates if gate.status is Status.PASS} - {"tokens"} == {"dec.logits_raw", *gates}
 
 
 def test_a_port_that_takes_the_other_side_of_a_near_tie(tmp_path):
@@ -166,8 +166,8 @@ def test_a_port_that_takes_the_other_side_of_a_near_tie(tmp_path):
     runtime.transcribe(loaded, load_audio(SHORT), Request(max_tokens=40), dump=tmp_path, dump_steps=range(40))
     tie = next(step for step, lead in enumerate(leads) if step and lead < 0.02)
     assert_passes(checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False))
-    keep_gates(tmp_path, "dec.logits_raw", f"dec.logits_raw.gen{tie - 1}", f"dec.logits_raw.gen{tie + 2}")
-    report = checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False)
+    keep_gates(tmp_path, "dec.logits_raw", f"dec.logits_raw.gen{tie - 1}", f"dec.logits_raw.gen{tie + 2}", "text")
+    report = checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False, request=Request(max_tokens=40))
     assert_passes(report)
     assert {gate.name: gate.status for gate in report.gates}[f"dec.logits_raw.gen{tie + 2}"] is Status.PASS
 

@@ -9,6 +9,7 @@ import pytest
 from tests import sensitivity
 from tests.helpers import LONG, SHORT, EditedGguf, checked, dumped, editing_json, excerpt, gguf, keep_gates, model, wav
 from tests.planted import PLANTS
+from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.parity.export import export_reference
 from voxgate.parity.render import summary
@@ -158,6 +159,8 @@ BAD_DUMPS = {
     "dtype is 'f16'": ("enc.out", sidecar(dtype="f16")),
     "has no enc.out.json": ("enc.out", lambda folder: (folder / "enc.out.json").unlink()),
     "Is transposed": ("enc.out", rewritten("enc.out", np.transpose)),
+    "lie in the order [width, time]": ("enc.out", rewritten("enc.out", lambda rows: rows.T.reshape(rows.shape))),
+    "with another --language": ("prompt.ids", rewritten("prompt.ids", lambda ids: np.insert(ids, -1, 1234))),
     "Has the shape [750, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:750])),
     "Has the shape [0, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:0])),
     "not a whole .npy": ("enc.out", rewritten("enc.out", lambda rows: rows.astype(object))),
@@ -193,6 +196,22 @@ def test_a_wrong_step_fails_without_ids(tmp_path):
     assert checked("2507", candidate=tmp_path).first_failure == "dec.logits_raw.gen8"
 
 
+@pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
+@pytest.mark.parametrize("name", ["speaking-2507", "speaking-2602"])
+def test_text_is_judged_without_ids(name, arithmetic, tmp_path):
+    keep_gates(dumped(name, tmp_path, request=Request()), "dec.logits_raw", "text")
+    said, statuses = (tmp_path / "text.txt").read_text(encoding="utf-8"), []
+    for text in (said, said.replace("gate", "goat"), said[:-8], said + " Again.", ""):
+        (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+        statuses.append(checked(name, candidate=tmp_path, arithmetic=arithmetic, screen=False).gates[-1].status)
+    assert statuses == ["pass", *["fail"] * 4]
+
+
+def test_a_forgotten_file_is_hinted_at(tmp_path):
+    runtime.transcribe(runtime.load(gguf("2602", "q8_0")), load_audio(SHORT), dump=tmp_path)
+    assert "pass --gguf" in list(summary.explanation(checked("2602", candidate=tmp_path)))[-1]
+
+
 def test_selected_gates(cli, tmp_path):
     def status(*patterns):
         selection = [part for pattern in patterns for part in ("--gate", pattern)]
@@ -200,6 +219,8 @@ def test_selected_gates(cli, tmp_path):
 
     keep_gates(dumped("2507", tmp_path / "dump"), "enc.mel.in", "enc.block.0.out")
     assert [status(*patterns).status for patterns in ([], ["enc.*"], ["enc.block.0"], ["enc", "dec"])] == [1, 0, 0, 1]
+    halfway = status("enc.*", "proj.out").out
+    assert "FAIL at proj.out" in halfway and "did not dump them: enc.block.1.out," in halfway
     status("encoder.*").refused("matches no gate")
     # A gate that is left out must not vouch for the one after it.
     dumped("2507", tmp_path / "dump", excerpt(1))

@@ -15,6 +15,7 @@ from voxgate.terminal import progress
 from voxgate.vocabulary import EOS
 
 BRANCHES = 64
+_SPELLINGS = 16  # the best tokens of a step, among which one must go on with a port's text
 _KEPT_WIDENED = 1 << 28  # weights; a decoder this small stays in memory between steps
 
 
@@ -75,6 +76,38 @@ def greedy(case: Case, audio: Tensor, count: int) -> list[int]:
             tokens.append(tree.grow(torch.zeros_like(tokens[-1]), tokens[-1]).argmax(1))
             advance(1)
     return [int(token) for token in tokens]
+
+
+def spelling_path(case: Case, audio: Tensor, text: str, count: int | None) -> tuple[list[int], list[float], bool]:
+    """The likeliest tokens that spell a port's text: `count` of them, or for 2507 up to an EOS.
+
+    Also returns for each step how far behind, in logits, the next choice that would have done as well was,
+    and whether the text was spelled to its end.
+    """
+
+    def ends(tokens: list[int]) -> bool:
+        return len(tokens) == count or (tokens[-1] == EOS and not case.hp.realtime)
+
+    def fits(tokens: list[int]) -> bool:
+        spelled = case.reference.prompter.text(tokens).replace("\r", "").strip()
+        return text == spelled if ends(tokens) else text.startswith(spelled.rstrip("\ufffd"))  # half a character
+
+    tree, text = _Tree(case, audio), text.replace("\r", "")
+    logits, tokens, rivals = tree.start(), list[int](), []
+    with progress("Following the port's text", count, "tokens") as advance:
+        # Control ids spell nothing, so the text alone sets no end.
+        while len(tokens) < (count or len(text.encode()) + _SPELLINGS):
+            values, ids = logits[0].topk(_SPELLINGS)
+            fitting = [n for n, token in enumerate(ids.tolist()) if fits([*tokens, token])]
+            rivals.append(float(values[0] - values[fitting[1] if len(fitting) > 1 else -1]))
+            if not fitting:
+                return tokens, rivals, False
+            tokens.append(int(ids[fitting[0]]))
+            if ends(tokens):
+                return tokens, rivals, True
+            logits = tree.grow(ids.new_zeros(1), ids[fitting[:1]])
+            advance(1)
+    return tokens, [*rivals, 0], False
 
 
 def likeliest_path(

@@ -47,6 +47,12 @@ def explanation(report: Report) -> Iterator[str]:
             yield from (f"Cause: {fault}. {report.remedies[fault]}" for fault in ids)
         if not failure.result.causes and failure.result.error and failure.blame != "file":
             yield "Cause: unexplained. No known fault reproduces this error."
+            measured = [result.status for result in report.gates if result.error]
+            if measured.count(Status.FAIL) > max(2, len(measured) / 4):
+                yield (
+                    f"Many gates fail, judged as {report.arithmetic} arithmetic. If the port rounds more than that, "
+                    "pass --arithmetic" + ("." if report.file else "; if it read a quantised file, pass --gguf.")
+                )
 
 
 def remarks(report: Report) -> Iterator[str]:
