@@ -64,7 +64,7 @@ def _gate_of(key: str, hp: Hyperparameters) -> str:
 
 
 def _key_findings(file: GgufFile, checkpoint: Checkpoint) -> Iterator[Finding]:
-    for key, wanted in ({"general.architecture": checkpoint.hp.family} | model_keys(checkpoint)).items():
+    for key, wanted in model_keys(checkpoint).items():
         found, gate = file.keys.get(key), _gate_of(key, checkpoint.hp)
         if found is None:
             yield Finding(gate, f"key {key} is missing")
@@ -160,6 +160,9 @@ def verify_file(file: GgufFile, checkpoint: Checkpoint | None = None) -> Verific
     result = Verification(tensors=len(file.tensors))
     if checkpoint:
         hp = checkpoint.hp
+        if (family := file.keys["general.architecture"]) != hp.family:
+            other = Finding(PROMPT, f"the model is of the other family: {family}, where the checkpoint is {hp.family}")
+            return Verification([other], len(file.tensors), runnable=False)
         result.findings += _key_findings(file, checkpoint)
     else:
         try:

@@ -104,6 +104,7 @@ CASES_2602 = {
     "delay": (setting("tekken.json", "audio.transcription_delay_ms", 1600), "transcription_delay_ms"),
     "no maximum": (setting("processor_config.json", "feature_extractor.global_log_mel_max", None), "log_mel_max"),
     "nested scaling": (setting("config.json", "audio_config.rope_parameters.rope_type", "linear"), "rope_type"),
+    "two thetas": (setting("config.json", "text_config.rope_theta", 1e4), "10000", "rope_parameters has 1e+06"),
     "distinct head": (distinct_realtime_head, "is tied", HEAD),
     "untied": (untied_realtime, HEAD, "one tensor for both"),
 }
@@ -116,6 +117,11 @@ def test_refused(case, cli, tmp_path):
     damage(folder := copy_model("2507" if case in CASES_2507 else "2602", tmp_path / "model"))
     cli("convert", folder).refused(*phrases)
     assert list(Path().iterdir()) == [Path("model")]
+
+
+def test_a_delay_that_only_the_config_states_is_not_dropped_in_silence(cli, tmp_path):
+    setting("config.json", "default_num_delay_tokens", 12)(folder := copy_model("2602", tmp_path / "model"))
+    assert "default_num_delay_tokens is 12, but the delay is 6" in cli("convert", folder).err
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])

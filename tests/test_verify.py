@@ -72,3 +72,8 @@ def test_inspect(cli, tmp_path):
     assert {"name": TENSOR, "type": "Q8_0", "shape": [224, 192]} in found["tensors"]
     shown = cli("inspect", path).out
     assert "\\x1b]0;title\\x07" in shown and "voxtral_realtime" in shown
+
+
+def test_a_file_of_the_other_family_gets_one_finding():
+    (finding,) = api.verify(gguf("2507"), model("2602")).findings
+    assert "other family" in finding.message

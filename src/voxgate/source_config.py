@@ -60,8 +60,9 @@ def _rope_theta(stack: Settings) -> float:
             rope = stack.section(key)
             rope.only(rope_type="default", type="default", partial_rotary_factor=1)
             if "rope_theta" in rope.values:
-                stack.only(rope_theta=rope.get("rope_theta"))
-                return rope.number("rope_theta")
+                if stack.get("rope_theta") not in (None, nested := rope.number("rope_theta"), rope.get("rope_theta")):
+                    raise stack.refuse("rope_theta", f"{key} has {nested:g}. Remove whichever is wrong")
+                return nested
     return stack.number("rope_theta")
 
 
@@ -134,9 +135,14 @@ def from_hf(config: Settings, frontend: Settings, tekken: Settings) -> Hyperpara
         unread = [key for key, value in part.values.items() if value and key not in part.used]
         if unknown := [part.prefix + key for key in unread if not key.endswith(_INERT)]:
             log.warning("%s: not carried over: %s. `voxgate check` shows if that matters.", config.file, some(unknown))
-    return Hyperparameters(
-        family, encoder, decoder, mels, text.size("vocab_size"), _delay(tekken, family, mels), mel_max
-    )
+    delay = _delay(tekken, family, mels)
+    if delay and (stated := config.get("default_num_delay_tokens")) not in (None, delay):
+        log.warning(
+            "%s: default_num_delay_tokens is %r, but the delay is %d: as in transformers, it comes from "
+            "transcription_delay_ms in tekken.json.",
+            *(config.file, stated, delay),
+        )
+    return Hyperparameters(family, encoder, decoder, mels, text.size("vocab_size"), delay, mel_max)
 
 
 def _native_stack(stack: Settings, positions: int, windowed: bool) -> Stack:
