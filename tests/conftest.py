@@ -5,15 +5,16 @@ import tempfile
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import settings
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """One fresh cache for the run, which pytest-xdist's workers inherit."""
-    if not hasattr(config, "workerinput"):
+    if config.option.pyargs:  # a user's gates, for which pytest loads this file too
+        return
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+    settings.load_profile("seeded")
+    if not hasattr(config, "workerinput"):  # one fresh cache for the run, which pytest-xdist's workers inherit
         folder = os.environ["VOXGATE_CACHE"] = tempfile.mkdtemp(prefix="voxgate-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder))
 
