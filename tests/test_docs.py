@@ -1,5 +1,6 @@
 """The docs keep up with the code."""
 
+import pkgutil
 import re
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 
 from tests.planted import PLANTS
 from voxgate.dumps import Dump
+from voxgate.fixtures.build import build
+from voxgate.fixtures.probes import clip_text
 from voxgate.parity.symptoms import FAULTS
 
 ROOT = Path(__file__).parent.parent
@@ -34,3 +37,16 @@ def test_the_c_example_writes_a_gate(tmp_path):
     (tmp_path / "port.c").write_text(code + 'int main() { float x[] = {0, 1, 2, 3, 4, 5}; dump("enc.out", x, 2, 3); }')
     subprocess.run("mkdir dump && cc port.c -o port && ./port", shell=True, check=True, cwd=tmp_path)
     assert np.array_equal(Dump(tmp_path / "dump").read("enc.out"), np.arange(6).reshape(2, 3))
+
+
+def test_the_library_example_runs_as_written(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    build("clips", Path("audio"))
+    exec(code, {})
+    short, long, word = capsys.readouterr().out.splitlines()
+    assert (short, long) == (clip_text("short"), clip_text("long"))
+    assert word.startswith("Word(text=")
+    for name in re.findall(r"`((?:api|voxgate)\.[\w.]+)`", page):
+        assert pkgutil.resolve_name(name if name.startswith("voxgate") else f"voxgate.{name}")
