@@ -10,7 +10,11 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
+import voxgate
+
 KEPT_DAYS = 14
+_PACKAGE = Path(voxgate.__file__).parent
+_NOT_SHARED = ("cli", "convert", "fixtures", "parity", "runtime")
 
 
 def root() -> Path:
@@ -36,9 +40,9 @@ def digest_files(paths: Iterable[Path]) -> str:
 @cache
 def digest_code(*folders: Path) -> str:
     """A digest of the shared modules and these folders: between releases, a version number would not change."""
-    shared = sorted(Path(__file__).parent.glob("*.py"))
-    own = (path for folder in folders for path in sorted(folder.rglob("*")))
-    return digest_files([*shared, *(path for path in own if path.is_file() and "__pycache__" not in path.parts)])
+    shared = [path for path in _PACKAGE.iterdir() if path.name not in _NOT_SHARED]
+    found = [path for home in sorted([*shared, *folders]) for path in (home, *sorted(home.rglob("*")))]
+    return digest_files(path for path in found if path.is_file() and "__pycache__" not in path.parts)
 
 
 def lock(name: str) -> FileLock:
