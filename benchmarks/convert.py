@@ -40,8 +40,9 @@ def bare_quantiser(source, kind):
     """Only the calls to ggml, on every slice of the real weights, with all cores busy."""
     import numpy as np
 
-    from voxgate import api, ggml
-    from voxgate.gguf_file import row_slices
+    from voxgate import api
+    from voxgate.files import ggml
+    from voxgate.files.gguf_file import row_slices
 
     plan = api.plan(source, api.Build(kind))
 

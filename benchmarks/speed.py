@@ -40,7 +40,7 @@ else:
 # The best that these cores do in float32 multiply-adds on data in their first cache, and in reading memory.
 LIMITS = """
 import time, numba, torch
-from voxgate.runtime.panels import PANEL, add_product, aligned_zeros
+from voxgate.runtime.kernels.panels import PANEL, add_product, aligned_zeros
 def best(work):
     times = []
     for _ in range(12):
@@ -109,7 +109,7 @@ def converted(name, kind, work):
 
 def floor_seconds(gguf, limits, frames, prompt, steps):
     """If every product ran at the best rate, each step read its weights at memory speed, and nothing else took time."""
-    from voxgate.gguf_file import GgufFile
+    from voxgate.files.gguf_file import GgufFile
 
     tensors = GgufFile(gguf).tensors
     head = "dec.output.weight" if "dec.output.weight" in tensors else "dec.token_embd.weight"

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from voxgate import vocabulary
-from voxgate.convert.checkpoint import Checkpoint
+from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.tekken import vocabulary_keys
-from voxgate.hparams import to_keys
-from voxgate.hub import PUBLISHED
-from voxgate.model_file import FORMAT_VERSION, VERSION_KEY
+from voxgate.files.layouts.transcribe_cpp import FORMAT_VERSION, VERSION_KEY
+from voxgate.model import vocabulary
+from voxgate.model.hparams import to_keys
+from voxgate.support.hub import PUBLISHED
 
 _LANGUAGES_2507 = ["en", "fr", "de", "es", "it", "pt", "nl", "hi"]
 _LANGUAGES_2602 = ["en", "fr", "es", "de", "ru", "zh", "ja", "it", "pt", "nl", "ar", "hi", "ko"]

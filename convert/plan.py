@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from voxgate.catalog import catalog
-from voxgate.convert.checkpoint import Checkpoint
+from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.metadata import identity_keys, model_keys
 from voxgate.convert.presets import AUTO, PRESETS, TypePolicy
 from voxgate.errors import VoxgateError
-from voxgate.gguf_file import TensorInfo, aligned, pack_header
-from voxgate.model_file import DIGESTS_KEY
+from voxgate.files.gguf_file import TensorInfo, aligned, pack_header
+from voxgate.files.layouts.transcribe_cpp import DIGESTS_KEY
+from voxgate.model.catalog import catalog
 
 NO_DIGEST = "?" * 32
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from voxgate.catalog import Entry, Role
 from voxgate.errors import VoxgateError
-from voxgate.ggml import TYPES, TensorType
+from voxgate.files.ggml import TYPES, TensorType
+from voxgate.model.catalog import Entry, Role
 
 AUTO = "AUTO"
 

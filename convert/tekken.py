@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from voxgate import vocabulary as ids
 from voxgate.errors import VoxgateError
-from voxgate.hparams import Hyperparameters
-from voxgate.model_file import TOKENS_KEY
-from voxgate.settings import Settings
-from voxgate.vocabulary import CONTROL_TOKENS, SPLIT_PATTERN, spell
+from voxgate.files.layouts.transcribe_cpp import TOKENS_KEY
+from voxgate.model import vocabulary as ids
+from voxgate.model.hparams import Hyperparameters
+from voxgate.model.vocabulary import CONTROL_TOKENS, SPLIT_PATTERN, spell
+from voxgate.support.settings import Settings
 
 _NORMAL, _CONTROL = 1, 3
 MAX_TOKEN_BYTES = 1024  # the longest published token has 76

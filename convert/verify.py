@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from voxgate import ggml, model_file
-from voxgate.catalog import POSITIONS, Entry, catalog
-from voxgate.convert.checkpoint import Checkpoint
+from voxgate.convert.checkpoint.opening import Checkpoint
+from voxgate.convert.checkpoint.tensors import Tensor
 from voxgate.convert.metadata import model_keys
 from voxgate.convert.parallel import in_order
-from voxgate.convert.tensors import Tensor
 from voxgate.errors import VoxgateError
-from voxgate.gates import MEL, PROMPT, TOKENS
-from voxgate.gguf_file import GgufFile, Strings, row_slices, type_code
-from voxgate.hparams import Hyperparameters
-from voxgate.model_file import DIGESTS_KEY, VERSION_KEY, Finding
-from voxgate.terminal import progress
+from voxgate.files import ggml
+from voxgate.files.gguf_file import GgufFile, Strings, row_slices, type_code
+from voxgate.files.layouts import transcribe_cpp
+from voxgate.files.layouts.transcribe_cpp import DIGESTS_KEY, VERSION_KEY, Finding
+from voxgate.model.catalog import POSITIONS, Entry, catalog
+from voxgate.model.gates import MEL, PROMPT, TOKENS
+from voxgate.model.hparams import Hyperparameters
+from voxgate.support.terminal import progress
 
 # One step of each type's grid, as a share of its block's largest weight. Rounding stays within it.
 _STEP = {
@@ -156,7 +157,7 @@ def _check_tensors(file: GgufFile, entries: list[Entry], checkpoint: Checkpoint 
 
 
 def verify_file(file: GgufFile, checkpoint: Checkpoint | None = None) -> Verification:
-    model_file.require_voxtral(file)
+    transcribe_cpp.require_voxtral(file)
     result = Verification(tensors=len(file.tensors))
     if checkpoint:
         hp = checkpoint.hp
@@ -166,10 +167,10 @@ def verify_file(file: GgufFile, checkpoint: Checkpoint | None = None) -> Verific
         result.findings += _key_findings(file, checkpoint)
     else:
         try:
-            hp = model_file.hyperparameters(file)
+            hp = transcribe_cpp.hyperparameters(file)
         except VoxgateError as error:
             return Verification([Finding(MEL, str(error))], len(file.tensors), runnable=False)
-    structure = list(model_file.structure_findings(file, hp))
+    structure = list(transcribe_cpp.structure_findings(file, hp))
     result.findings += structure
     result.runnable = not structure
     if result.runnable:

@@ -10,13 +10,14 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from voxgate import cache, ggml
 from voxgate.convert.parallel import in_order
 from voxgate.convert.plan import Plan
 from voxgate.errors import VoxgateError
-from voxgate.gguf_file import ALIGNMENT, GgufFile, pack_value, row_slices
-from voxgate.model_file import DIGESTS_KEY
-from voxgate.terminal import progress
+from voxgate.files import ggml
+from voxgate.files.gguf_file import ALIGNMENT, GgufFile, pack_value, row_slices
+from voxgate.files.layouts.transcribe_cpp import DIGESTS_KEY
+from voxgate.support import cache
+from voxgate.support.terminal import progress
 
 _LARGEST_F16 = 65504  # quantised blocks keep their scales and offsets in F16
 

@@ -8,29 +8,31 @@ from pathlib import Path
 
 import numpy as np
 
-from voxgate import api, cache, convert, gates, runtime
+from voxgate import api, convert, runtime
 from voxgate.audio import load_audio
-from voxgate.convert.checkpoint import Checkpoint
+from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
 from voxgate.convert.verify import verify_file
 from voxgate.convert.writer import write
-from voxgate.devices import prepare_device
-from voxgate.dumps import REFERENCE, Dump
 from voxgate.errors import VoxgateError, some
+from voxgate.files.dumps import REFERENCE, Dump
+from voxgate.files.gguf_file import GgufFile
 from voxgate.fixtures.probes import CLIPS, clip_path
-from voxgate.gguf_file import GgufFile
-from voxgate.hparams import CHUNK_SAMPLES, FRAMES_PER_TOKEN, TOKEN_SAMPLES
-from voxgate.parity import engine
-from voxgate.parity.candidate import Candidate, Reader, matches
-from voxgate.parity.judge import Judge
+from voxgate.model import gates
+from voxgate.model.hparams import CHUNK_SAMPLES, FRAMES_PER_TOKEN, TOKEN_SAMPLES
+from voxgate.parity.engines import transcribe_cpp
+from voxgate.parity.faults.symptoms import FAULTS
+from voxgate.parity.judging.judge import Judge
+from voxgate.parity.judging.reader import Candidate, Reader, matches
+from voxgate.parity.judging.storage import FileStorage
+from voxgate.parity.judging.tolerances import Tolerances
 from voxgate.parity.options import Options
 from voxgate.parity.reference.model import Case, Reference
 from voxgate.parity.reference.trace import Trace, environment_digest
-from voxgate.parity.report import ClipResult, GateResult, Report, Status
-from voxgate.parity.storage import FileStorage
-from voxgate.parity.symptoms import FAULTS
-from voxgate.parity.tolerances import Tolerances
-from voxgate.terminal import log
+from voxgate.parity.report.result import ClipResult, GateResult, Report, Status
+from voxgate.support import cache
+from voxgate.support.devices import prepare_device
+from voxgate.support.terminal import log
 
 MAX_SECONDS = 900  # the reference's masks grow with the square of the length; the widest window takes 655 s
 DECODED_TOKENS = 32  # of a 2507 model, unless --max-tokens says otherwise
@@ -121,13 +123,13 @@ class _Check:
         if self.dump:
             if self.hp.realtime and any(gate.startswith("stream.") for gate in self.dump.names):
                 request = replace(request, stream=True)
-            if engine.WRITER in self.dump.writers():
-                return engine.adapt(self.dump.folder, self.hp, samples, request)
+            if transcribe_cpp.WRITER in self.dump.writers():
+                return transcribe_cpp.adapt(self.dump.folder, self.hp, samples, request)
             return Candidate(self.dump, request)
         assert self.gguf
         log.info("Running %s on %s", self.options.engine, name)
         if self.options.engine != "runtime":
-            return engine.run(self.gguf, self.hp, samples, request, folder)
+            return transcribe_cpp.run(self.gguf, self.hp, samples, request, folder)
         if self.hp.realtime and request.max_tokens:
             self.report.notes.append("--max-tokens was set aside: a Realtime model is compared at every position.")
         request = replace(request, max_tokens=None if self.hp.realtime else request.max_tokens or DECODED_TOKENS)

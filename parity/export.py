@@ -5,16 +5,18 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from voxgate import api, cache, gates
+from voxgate import api
 from voxgate.audio import load_audio
-from voxgate.devices import prepare_device
-from voxgate.dumps import REFERENCE, DumpWriter
-from voxgate.hparams import SAMPLE_RATE
+from voxgate.files.dumps import REFERENCE, DumpWriter
+from voxgate.model import gates
+from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.parity.check import DECODED_TOKENS, MAX_SECONDS
 from voxgate.parity.reference.model import ALL_LOGITS, AUDIO, SAMPLES, Reference
 from voxgate.parity.reference.search import greedy
 from voxgate.parity.reference.trace import Trace
 from voxgate.request import Request
+from voxgate.support import cache
+from voxgate.support.devices import prepare_device
 
 
 def export_reference(

@@ -9,16 +9,18 @@ from typing import Any
 
 import pytest
 
-from voxgate import api, cache, gates
+from voxgate import api
 from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import CLIPS, clip_path
-from voxgate.parity.candidate import matches
+from voxgate.model import gates
 from voxgate.parity.check import check
+from voxgate.parity.judging.reader import matches
 from voxgate.parity.options import Options
-from voxgate.parity.render.data import verdict_text
-from voxgate.parity.report import Status
+from voxgate.parity.report.data import verdict_text
+from voxgate.parity.report.result import Status
 from voxgate.request import Request
-from voxgate.terminal import printable
+from voxgate.support import cache
+from voxgate.support.terminal import printable
 
 VERDICT = "verdict"
 

@@ -19,12 +19,12 @@ import transformers
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from safetensors.torch import save_file
 
-from voxgate.convert.layouts import published_name
+from voxgate.convert.checkpoint.naming import published_name
 from voxgate.fixtures.configs import write_configs
 from voxgate.fixtures.probes import CLIPS, DATA, clip_path, clip_text, clip_words
 from voxgate.fixtures.shapes import SHAPES
-from voxgate.hparams import DELAYS, TOKEN_SAMPLES
-from voxgate.vocabulary import (
+from voxgate.model.hparams import DELAYS, TOKEN_SAMPLES
+from voxgate.model.vocabulary import (
     AUDIO,
     BEGIN_AUDIO,
     BEGIN_INST,

@@ -2,7 +2,7 @@
 
 from voxgate.runtime.loader import load
 from voxgate.runtime.realtime import Stream
+from voxgate.runtime.text.transcript import Transcript, Word
 from voxgate.runtime.transcribe import transcribe
-from voxgate.runtime.transcript import Transcript, Word
 
 __all__ = ["Stream", "Transcript", "Word", "load", "transcribe"]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.hparams import Stack
+from voxgate.model.hparams import Stack
 
 
 class KVCache:

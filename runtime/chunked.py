@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.vocabulary import AUDIO, BEGIN_AUDIO, BEGIN_INST, BOS, END_INST, EOS, TRANSCRIBE
 from voxgate.request import Request
 from voxgate.runtime.attention import Past
 from voxgate.runtime.model import Model
-from voxgate.runtime.tokenizer import Tokenizer
-from voxgate.runtime.transcript import StopReason, Transcript
-from voxgate.terminal import progress
-from voxgate.vocabulary import AUDIO, BEGIN_AUDIO, BEGIN_INST, BOS, END_INST, EOS, TRANSCRIBE
+from voxgate.runtime.text.tokenizer import Tokenizer
+from voxgate.runtime.text.transcript import StopReason, Transcript
+from voxgate.support.terminal import progress
 
 _CHUNK_TOKENS = CHUNK_SAMPLES // TOKEN_SAMPLES
 _PREFILL_TOKENS = 512

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from voxgate.hparams import HOP, N_FFT
+from voxgate.model.hparams import HOP, N_FFT
 from voxgate.runtime.weights import Weights
 
 _FRAMES_AT_ONCE = 3000

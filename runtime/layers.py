@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from voxgate.hparams import Stack
+from voxgate.model.hparams import Stack
 from voxgate.runtime.attention import KVCache, Span, attend
 from voxgate.runtime.weights import Weights
 

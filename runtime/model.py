@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from voxgate.hparams import Hyperparameters
+from voxgate.model.hparams import Hyperparameters
+from voxgate.model.vocabulary import AUDIO
 from voxgate.runtime.attention import Past
 from voxgate.runtime.frontend import LogMel
 from voxgate.runtime.layers import Block, Embedding, Linear, Mlp, Norm, Stem
-from voxgate.runtime.tokenizer import Tokenizer
+from voxgate.runtime.text.tokenizer import Tokenizer
 from voxgate.runtime.weights import Weights
-from voxgate.vocabulary import AUDIO
 
 
 class Encoder(nn.Module):

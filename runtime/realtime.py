@@ -6,13 +6,13 @@ from torch import Tensor
 
 from voxgate.audio import checked
 from voxgate.errors import VoxgateError
-from voxgate.hparams import HOP, LEFT_PAD_TOKENS, N_FFT, RIGHT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.hparams import HOP, LEFT_PAD_TOKENS, N_FFT, RIGHT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.vocabulary import BOS, STREAMING_PAD
 from voxgate.request import Request
 from voxgate.runtime.attention import Past
 from voxgate.runtime.model import Model
-from voxgate.runtime.tokenizer import TextDecoder
-from voxgate.runtime.transcript import StopReason, Transcript, timed_words
-from voxgate.vocabulary import BOS, STREAMING_PAD
+from voxgate.runtime.text.tokenizer import TextDecoder
+from voxgate.runtime.text.transcript import StopReason, Transcript, timed_words
 
 PIECE_TOKENS = 96  # the most that the encoder takes at once
 _OVERLAP = N_FFT - HOP  # samples that a token's last window shares with the next token

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from voxgate import gates
-from voxgate.dumps import RUNTIME, DumpWriter
+from voxgate.files.dumps import RUNTIME, DumpWriter
+from voxgate.model import gates
 from voxgate.runtime.model import Model
-from voxgate.runtime.transcript import Transcript
+from voxgate.runtime.text.transcript import Transcript
 
 
 class Tap:

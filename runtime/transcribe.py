@@ -7,14 +7,14 @@ import numpy as np
 
 from voxgate.audio import gather
 from voxgate.errors import VoxgateError
-from voxgate.gates import DEFAULT_STEPS
-from voxgate.hparams import SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.gates import DEFAULT_STEPS
+from voxgate.model.hparams import SAMPLE_RATE, TOKEN_SAMPLES
 from voxgate.request import Request
 from voxgate.runtime import chunked, realtime
 from voxgate.runtime.model import Model
 from voxgate.runtime.tap import tapped
-from voxgate.runtime.transcript import Transcript
-from voxgate.terminal import progress
+from voxgate.runtime.text.transcript import Transcript
+from voxgate.support.terminal import progress
 
 
 def _in_feeds(pieces: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:

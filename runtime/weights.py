@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxgate.ggml import TensorType
-from voxgate.gguf_file import GgufFile, row_slices
-from voxgate.runtime import kernels
-from voxgate.runtime.formats import LANES, widen_with_torch
-from voxgate.runtime.simd import block_dtype
+from voxgate.files.ggml import TensorType
+from voxgate.files.gguf_file import GgufFile, row_slices
+from voxgate.runtime.kernels import products
+from voxgate.runtime.kernels.formats import LANES, widen_with_torch
+from voxgate.runtime.kernels.simd import block_dtype
 
 _TILE_WEIGHTS = 1 << 22
 
@@ -28,7 +28,7 @@ class Matrix:
     def multiply(self, x: Tensor) -> Tensor:
         """[time, inputs] to [time, outputs]."""
         if self._blocks is not None:
-            return torch.from_numpy(kernels.multiply(self._blocks, x.contiguous().numpy()))
+            return torch.from_numpy(products.multiply(self._blocks, x.contiguous().numpy()))
         tiles = (self._packed[slice(*rows)] for rows in row_slices(self.shape, _TILE_WEIGHTS))
         return torch.cat([x @ widen_with_torch(tile, self.type).T for tile in tiles], dim=1)
 

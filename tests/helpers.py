@@ -10,14 +10,16 @@ import numpy as np
 import soundfile
 from safetensors.numpy import load_file, save_file
 
-from voxgate import api, cache, ggml, runtime
+from voxgate import api, runtime
 from voxgate.audio import load_audio
+from voxgate.files import ggml
+from voxgate.files.gguf_file import GgufFile, Strings, TensorInfo, aligned, pack_header
 from voxgate.fixtures import build, shapes, weights
 from voxgate.fixtures.probes import clip_path
-from voxgate.gguf_file import GgufFile, Strings, TensorInfo, aligned, pack_header
 from voxgate.parity.check import check
 from voxgate.parity.options import Options
 from voxgate.request import Request
+from voxgate.support import cache
 
 DATA = Path(__file__).parent / "data"
 SHORT, LONG = clip_path("short"), clip_path("long")

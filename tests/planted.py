@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from voxgate.request import Request
-from voxgate.runtime import attention, chunked, layers, realtime, tokenizer
+from voxgate.runtime import attention, chunked, layers, realtime
 from voxgate.runtime.frontend import LogMel
+from voxgate.runtime.text import tokenizer
 
 MEL, STEM, ENC0, DEC0, FUSED = (
     "enc.mel.in",

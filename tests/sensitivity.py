@@ -14,9 +14,9 @@ from tests import helpers
 from tests.planted import PLANTS, TOKENS_KEPT, Plant, after, before
 from voxgate import runtime
 from voxgate.audio import load_audio
-from voxgate.parity import engine
-from voxgate.parity.report import Report, Screened
-from voxgate.parity.symptoms import FAULTS
+from voxgate.parity.engines import transcribe_cpp
+from voxgate.parity.faults.symptoms import FAULTS
+from voxgate.parity.report.result import Report, Screened
 from voxgate.runtime.layers import Attention, Linear
 
 
@@ -87,7 +87,7 @@ def run(plant, arithmetic, kind="auto"):
             gguf = edited.write(folder / "edited.gguf")
         model = runtime.load(gguf)
         if by_engine := bool(arithmetic == "ggml" and plant.edit and plant.engine_obeys):
-            engine.run(gguf, model.hp, samples, request, dump)
+            transcribe_cpp.run(gguf, model.hp, samples, request, dump)
         else:
             with pytest.MonkeyPatch.context() as patcher:
                 if plant.patch:

@@ -30,7 +30,7 @@ from tests.helpers import (
 )
 from voxgate import api
 from voxgate.convert.presets import PRESETS
-from voxgate.gguf_file import GgufFile, Strings
+from voxgate.files.gguf_file import GgufFile, Strings
 
 both = pytest.mark.parametrize("family", FAMILIES)
 

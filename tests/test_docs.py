@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from tests.planted import PLANTS
-from voxgate.dumps import Dump
+from voxgate.files.dumps import Dump
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_text
-from voxgate.parity.symptoms import FAULTS
+from voxgate.parity.faults.symptoms import FAULTS
 
 ROOT = Path(__file__).parent.parent
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.helpers import DATA, assert_passes, checked
 from voxgate import api
-from voxgate.dumps import Dump
-from voxgate.parity.report import Status
+from voxgate.files.dumps import Dump
+from voxgate.parity.report.result import Status
 
 
 @pytest.mark.parametrize("archive", sorted(DATA.glob("format-*.tar.xz")) or ["none"], ids=lambda path: Path(path).name)

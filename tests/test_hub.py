@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.helpers import copy_model, gguf, model, tensor_bytes
-from voxgate.gguf_file import GgufFile
+from voxgate.files.gguf_file import GgufFile
 
 REPO, REVISION = "mistralai/Voxtral-Mini-3B-2507", "3060fe34b35ba5d44202ce9ff3c097642914f8f3"
 ROOT = Path(__file__).parent.parent

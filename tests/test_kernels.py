@@ -12,9 +12,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from voxgate import ggml
+from voxgate.files import ggml
 from voxgate.runtime import weights
-from voxgate.runtime.formats import widen_with_torch
+from voxgate.runtime.kernels.formats import widen_with_torch
 
 
 @pytest.mark.parametrize("kind", ggml.TYPES.values(), ids=ggml.TYPES)
@@ -56,7 +56,7 @@ def test_no_two_variants_share_a_cache_file(tmp_path):
     narrow = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     script = """if True:
         from tests.test_kernels import test_a_matrix_of_several_tiles as multiply
-        from voxgate.runtime.panels import PANEL
+        from voxgate.runtime.kernels.panels import PANEL
         assert PANEL == 16
         multiply(1024, "BF16"), multiply(1024, "F32")
     """

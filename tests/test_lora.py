@@ -7,8 +7,8 @@ import torch
 
 from tests.helpers import assert_passes, checked, editing_json, editing_tensors, hf_model, model, tensor_bytes
 from voxgate import api
-from voxgate.convert import lora
-from voxgate.gguf_file import GgufFile
+from voxgate.convert.checkpoint import lora
+from voxgate.files.gguf_file import GgufFile
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 ADAPTERS = {

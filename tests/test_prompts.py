@@ -11,8 +11,8 @@ from voxgate.fixtures.shapes import SHAPES
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.request import Request
 from voxgate.runtime.chunked import prompt_ids
-from voxgate.runtime.tokenizer import TextDecoder, Tokenizer
-from voxgate.settings import Settings
+from voxgate.runtime.text.tokenizer import TextDecoder, Tokenizer
+from voxgate.support.settings import Settings
 
 NAMES = {"en": "English", "fr": "French", "de": "German", "es": "Spanish"}
 NAMES |= {"it": "Italian", "pt": "Portuguese", "nl": "Dutch", "hi": "Hindi"}

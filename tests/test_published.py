@@ -7,13 +7,14 @@ import pytest
 from gguf import GGUFValueType
 
 from tests.helpers import DATA
-from voxgate import api, hub
-from voxgate.catalog import catalog
-from voxgate.convert.checkpoint import Checkpoint
+from voxgate import api
+from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
+from voxgate.files.gguf_file import type_code
 from voxgate.fixtures.configs import write_configs
 from voxgate.fixtures.shapes import SHAPES
-from voxgate.gguf_file import type_code
+from voxgate.model.catalog import catalog
+from voxgate.support import hub
 
 MINI, SMALL, REALTIME = "Voxtral-Mini-3B-2507", "Voxtral-Small-24B-2507", "Voxtral-Mini-4B-Realtime-2602"
 
@@ -92,7 +93,7 @@ def test_full_size_stand_ins_have_the_published_settings(name, tmp_path):
 
 
 def test_offsets_past_4_gib_are_read_from_the_right_place(tmp_path):
-    from voxgate.gguf_file import GgufFile
+    from voxgate.files.gguf_file import GgufFile
 
     checkpoint = hollow_checkpoint(MINI, tmp_path / MINI)
     with (tmp_path / MINI / "model.safetensors").open("r+b") as file:

@@ -20,7 +20,7 @@ from tests.helpers import (
 )
 from voxgate import api
 from voxgate.audio import load_audio
-from voxgate.dumps import Dump
+from voxgate.files.dumps import Dump
 from voxgate.parity.export import export_reference
 from voxgate.parity.reference.weights import pairs_to_halves
 from voxgate.request import Request
@@ -65,7 +65,7 @@ def test_hf_rope_on_reordered_rows_equals_adjacent_pair_rope_on_raw_rows():
 
 def test_the_reference_catches_a_converter_that_forgets_to_reorder(tmp_path, monkeypatch):
     source = copy_model("2507", tmp_path / "native", native=True)
-    monkeypatch.setattr("voxgate.convert.layouts._halves_from_pairs", lambda tensor, head: tensor)
+    monkeypatch.setattr("voxgate.convert.checkpoint.naming._halves_from_pairs", lambda tensor, head: tensor)
     monkeypatch.setenv("VOXGATE_CACHE", str(tmp_path / "cache"))
     assert checked(source).first_failure == "dec.block.0.out"
 

@@ -21,9 +21,9 @@ from tests.helpers import (
 from voxgate import api, runtime
 from voxgate.audio import load_audio
 from voxgate.convert.presets import PRESETS
-from voxgate.gates import gate_names
-from voxgate.parity import engine
-from voxgate.parity.report import Status
+from voxgate.model.gates import gate_names
+from voxgate.parity.engines import transcribe_cpp
+from voxgate.parity.report.result import Status
 from voxgate.request import Request
 
 ENGINE = {"engine": "transcribe-cpp"}
@@ -114,7 +114,7 @@ def test_the_engine_runs_a_file_of_mixed_types():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_folder_that_the_engine_dumped_needs_no_options(stream, tmp_path):
-    engine.run(gguf("2602"), runtime.load(gguf("2602")).hp, load_audio(SHORT), Request(stream=stream), tmp_path)
+    transcribe_cpp.run(gguf("2602"), runtime.load(gguf("2602")).hp, load_audio(SHORT), Request(stream=stream), tmp_path)
     report = checked("2602", candidate=tmp_path)
     assert_passes(report)
     assert report.arithmetic == "ggml"

@@ -13,7 +13,7 @@ from voxgate.audio import load_audio
 from voxgate.fixtures.probes import CLIPS, clip_path, clip_text, clip_words
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.runtime import Word
-from voxgate.runtime.subtitles import subtitles
+from voxgate.runtime.text.subtitles import subtitles
 
 FRENCH = "Chaque porte tient, et le cerisier fleurit."
 

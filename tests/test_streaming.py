@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from tests.helpers import LONG, SHORT, dumped, gguf, hf_inputs, hf_model, model, relative
 from voxgate import runtime
 from voxgate.audio import load_audio
-from voxgate.dumps import Dump
 from voxgate.errors import VoxgateError
-from voxgate.gates import DEFAULT_STEPS
+from voxgate.files.dumps import Dump
+from voxgate.model.gates import DEFAULT_STEPS
 from voxgate.request import Request
 from voxgate.runtime.tap import tapped
 

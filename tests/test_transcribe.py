@@ -13,11 +13,12 @@ import soundfile
 import soxr
 
 from tests.helpers import LONG, SHORT, EditedGguf, gguf, wav
-from voxgate import runtime, terminal
+from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.fixtures.probes import clip_text
 from voxgate.request import Request
 from voxgate.runtime import layers
+from voxgate.support import terminal
 
 SAID = clip_text("short")
 

@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import EditedGguf, gguf, model
 from voxgate import api
 from voxgate.convert.presets import PRESETS
-from voxgate.gguf_file import GgufFile
+from voxgate.files.gguf_file import GgufFile
 
 TENSOR = "dec.blocks.1.ffn.up.weight"
 

@@ -12,9 +12,9 @@ from tests.planted import PLANTS
 from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.parity.export import export_reference
-from voxgate.parity.render import summary
-from voxgate.parity.report import Status
-from voxgate.parity.symptoms import FAULTS
+from voxgate.parity.faults.symptoms import FAULTS
+from voxgate.parity.report import summary
+from voxgate.parity.report.result import Status
 from voxgate.request import Request
 
 BY_LABEL = {plant.label: plant for plant in PLANTS}

@@ -4,8 +4,8 @@ from typing import Any
 
 import transformers
 
-from voxgate.hub import CheckpointFiles
-from voxgate.settings import Settings
+from voxgate.support.hub import CheckpointFiles
+from voxgate.support.settings import Settings
 
 _NATIVE_SETTINGS = {
     "dim": "hidden_size",

@@ -11,15 +11,15 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from voxgate.gates import MEL
-from voxgate.gguf_file import row_slices
-from voxgate.hparams import CHUNK_FRAMES, HOP, LEFT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES, Hyperparameters
-from voxgate.hub import CheckpointFiles
+from voxgate.files.gguf_file import row_slices
+from voxgate.model.gates import MEL
+from voxgate.model.hparams import CHUNK_FRAMES, HOP, LEFT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES, Hyperparameters
 from voxgate.parity.reference.config import load_config
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.parity.reference.stage import Stage
 from voxgate.parity.reference.weights import EMBEDDING, HEAD, Storage, Weights, adapted
 from voxgate.request import Request
+from voxgate.support.hub import CheckpointFiles
 
 # Values that flow between stages without being gates.
 SAMPLES, IDS, STEM, ALL_LOGITS = "samples", "ids", "enc.stem", "logits"

@@ -16,9 +16,9 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.transcription.request import StreamingMode, TranscriptionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from voxgate.hparams import SAMPLE_RATE
+from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.request import Request
-from voxgate.settings import Settings
+from voxgate.support.settings import Settings
 
 
 class Prompter:

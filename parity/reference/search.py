@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.model.vocabulary import EOS
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.stage import Loaded, Patch, Stage
-from voxgate.terminal import progress
-from voxgate.vocabulary import EOS
+from voxgate.support.terminal import progress
 
 BRANCHES = 64
 _SPELLINGS = 16  # the best tokens of a step, among which one must go on with a port's text

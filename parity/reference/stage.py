@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
-from voxgate.hparams import Stack
+from voxgate.model.hparams import Stack
 from voxgate.parity.reference.weights import Weights, adapted
 
 

@@ -10,12 +10,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from voxgate import cache
-from voxgate.dumps import REFERENCE, Dump, DumpWriter
-from voxgate.gates import MEL
+from voxgate.files.dumps import REFERENCE, Dump, DumpWriter
+from voxgate.model.gates import MEL
 from voxgate.parity.reference.model import AUDIO, IDS, SAMPLES, STEM, Case, Reference
 from voxgate.parity.reference.stage import Loaded, Stage
-from voxgate.terminal import progress
+from voxgate.support import cache
+from voxgate.support.terminal import progress
 
 _LIBRARIES = ("torch", "transformers", "mistral-common", "numpy", "safetensors", "transcribe-cpp")
 

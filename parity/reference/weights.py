@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from voxgate.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
-from voxgate.settings import Settings
+from voxgate.support.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
+from voxgate.support.settings import Settings
 
 EMBEDDING, HEAD, POSITIONS = "embed_tokens.weight", "lm_head.weight", "audio_tower.embed_positions.weight"
 EVERY_ROW = slice(None)

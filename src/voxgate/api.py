@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from voxgate import hub
 from voxgate.convert import writer
-from voxgate.convert.checkpoint import Checkpoint
+from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
 from voxgate.convert.verify import Verification, verify_file
 from voxgate.errors import VoxgateError
+from voxgate.files.gguf_file import GgufFile, Strings
 from voxgate.fixtures import build as fixtures
 from voxgate.fixtures.shapes import SHAPES
-from voxgate.gguf_file import GgufFile, Strings
-from voxgate.settings import Settings
+from voxgate.support import hub
+from voxgate.support.settings import Settings
 
 _LONGEST_LISTED = 32
 

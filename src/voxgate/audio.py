@@ -13,7 +13,7 @@ import numpy as np
 import soxr
 
 from voxgate.errors import VoxgateError
-from voxgate.hparams import SAMPLE_RATE
+from voxgate.model.hparams import SAMPLE_RATE
 
 STDIN = "-"
 _RAW_PCM = {"sample_rate": str(SAMPLE_RATE), "ch_layout": "mono"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from voxgate.errors import VoxgateError
-from voxgate.hparams import DELAYS, SAMPLE_RATE, TOKEN_MS, Hyperparameters
+from voxgate.model.hparams import DELAYS, SAMPLE_RATE, TOKEN_MS, Hyperparameters
 
 
 def language_name(code: str) -> str:

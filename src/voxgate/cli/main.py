@@ -13,7 +13,7 @@ import click
 from voxgate import __version__
 from voxgate.cli import files, parity, transcribe
 from voxgate.errors import VoxgateError
-from voxgate.terminal import log, printable
+from voxgate.support.terminal import log, printable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

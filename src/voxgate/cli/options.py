@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from voxgate.terminal import printable
+from voxgate.support.terminal import printable
 
 T = TypeVar("T")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

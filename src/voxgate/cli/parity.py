@@ -34,7 +34,7 @@ def check(**given: Any) -> int:
     from voxgate.api import Build
     from voxgate.parity.check import check
     from voxgate.parity.options import Options
-    from voxgate.parity.render import data, page, text
+    from voxgate.parity.report import data, page, text
 
     formats = {"json": data.as_json, "junit": data.as_junit, "markdown": text.markdown, "html": page.as_html}
     outputs = [(path, render) for name, render in formats.items() if (path := given.pop(name))]

@@ -12,7 +12,7 @@ import click
 from voxgate.cli.options import PATH, request_options, say
 from voxgate.errors import VoxgateError
 from voxgate.request import Request
-from voxgate.terminal import log
+from voxgate.support.terminal import log
 
 if TYPE_CHECKING:
     from voxgate.runtime import Transcript
@@ -34,7 +34,7 @@ def _live(label: str) -> Callable[[str], None]:
 
 
 def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
-    from voxgate.runtime.subtitles import subtitles
+    from voxgate.runtime.text.subtitles import subtitles
 
     if form == "text":
         return label + transcript.text
@@ -57,7 +57,7 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
     """Run a GGUF file on audio or video files, or on stdin for -."""
     from voxgate import runtime
     from voxgate.audio import open_audio
-    from voxgate.runtime.transcript import CUT_SHORT
+    from voxgate.runtime.text.transcript import CUT_SHORT
 
     if len(audio) > 1 and (dump or form in ("srt", "vtt")):
         raise click.UsageError("--dump, srt and vtt take one recording at a time.")

@@ -1,0 +1,1 @@
+"""Read a checkpoint in any layout, under the catalog's names."""

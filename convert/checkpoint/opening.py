@@ -1,0 +1,121 @@
+"""A checkpoint in any layout, checked from its headers and seen under the catalog's names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from voxgate.convert.checkpoint import baked, lora, naming, source_config
+from voxgate.convert.checkpoint.tensors import Tensor, computed
+from voxgate.errors import VoxgateError, some
+from voxgate.files.gguf_file import row_slices
+from voxgate.model.catalog import EMBEDDING, HEAD, catalog
+from voxgate.model.hparams import Hyperparameters
+from voxgate.support.hub import ADAPTER_CONFIG, CheckpointFiles, Source
+from voxgate.support.settings import Settings
+from voxgate.support.terminal import log
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source  # of the adapter, if there is one
+    base: Source | None  # what the adapter was merged onto
+    files: CheckpointFiles
+    hp: Hyperparameters
+    tekken: Settings
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def open(cls, source: Source, adapter: Source | None = None, base: Source | None = None) -> "Checkpoint":
+        """`base` supplies the tokenizer and frontend settings that `source` lacks."""
+        files = _find_files(source.folder, adapter, base)
+        config, tekken = Settings.read(files.config), Settings.read(files.tekken)
+        if files.frontend:
+            hp = source_config.from_hf(config, source_config.frontend_settings(files.frontend), tekken)
+        else:
+            hp = source_config.from_native(config, tekken)
+        _check_vocabulary_size(tekken, config, hp)
+        entries = catalog(hp)
+        tensors = naming.gather(files.weights, entries, files.native)
+        if EMBEDDING in tensors:
+            _settle_head(tensors, config, hp)
+        missing = []
+        for entry in entries:
+            stored_name = entry.native if files.native else entry.hf
+            if stored_name is None:
+                tensors[entry.name] = computed(baked.table(entry.name, hp))
+            elif entry.name not in tensors:
+                missing.append(stored_name)
+        if missing:
+            raise VoxgateError(
+                f"{source.folder} is missing the tensor {some(missing)}. Save or fetch the checkpoint again."
+            )
+        if adapter:
+            tensors = lora.apply_adapter(adapter.folder, tensors, entries)
+        if hp.realtime and (head := tensors.pop(HEAD, None)) and _differ(head, tensors[EMBEDDING]):
+            raise VoxgateError(
+                f"{head.name} differs from the token embedding, but a Realtime GGUF has one tensor for both. "
+                "Fine-tune with tie_word_embeddings on."
+            )
+        return cls(adapter or source, source if adapter else None, files, hp, tekken, tensors)
+
+
+def _find_files(folder: Path, adapter: Source | None, base: Source | None) -> CheckpointFiles:
+    if adapter and not (adapter.folder / ADAPTER_CONFIG).exists():
+        raise VoxgateError(f"{adapter.folder} has no {ADAPTER_CONFIG}, so it is no LoRA adapter.")
+    native = naming.is_native(folder)
+    config = folder / ("params.json" if native else "config.json")
+    if config.exists():
+        source_config.family_of(Settings.read(config))  # before anything that another kind of model would lack
+    weights = [folder / naming.CONSOLIDATED] if native else naming.hf_shards(folder)
+    if not weights:
+        raise naming.no_weights(folder)
+    if not config.exists():
+        raise VoxgateError(f"{folder} has no {config.name}. Copy it from the model that these weights came from.")
+    if (folder / naming.CONSOLIDATED).exists() and not native:
+        log.info("Using the Hugging Face weights, not %s.", naming.CONSOLIDATED)
+
+    def first(*names: str) -> Path:
+        for home in (adapter and adapter.folder, folder, base and base.folder):
+            for name in names:
+                if home and (home / name).exists() and (name != "processor_config.json" or _has_frontend(home / name)):
+                    return home / name
+        raise VoxgateError(f"{folder} has no {' or '.join(names)}. Name the model that it came from with --base.")
+
+    tekken = first("tekken.json")
+    frontend = None if native else first("processor_config.json", "preprocessor_config.json")
+    return CheckpointFiles(config, tuple(weights), tekken, frontend, adapter.folder if adapter else None)
+
+
+def _has_frontend(processor_config: Path) -> bool:
+    return "feature_extractor" in Settings.read(processor_config).values
+
+
+def _check_vocabulary_size(tekken: Settings, config: Settings, hp: Hyperparameters) -> None:
+    if (size := tekken.section("config").size("default_vocab_size")) != hp.vocab:
+        raise VoxgateError(f"The vocabulary sizes disagree: {tekken.file} has {size} tokens, {config.file} {hp.vocab}.")
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return any(
+        not np.array_equal(one.rows(*rows).astype(np.float32), other.rows(*rows).astype(np.float32), equal_nan=True)
+        for rows in row_slices(one.shape)
+    )
+
+
+def _settle_head(tensors: dict[str, Tensor], config: Settings, hp: Hyperparameters) -> None:
+    """Hold the tie flags against the tensors. A tied 2507 model gets its embedding as its head."""
+    text_flag = config.values.get("text_config", {}).get("tie_word_embeddings")
+    stated = (text_flag, config.get("tie_word_embeddings"), config.get("tied_embeddings"))
+    flags = [bool(flag) for flag in stated if flag is not None] or [hp.realtime]
+    if HEAD not in tensors and not any(flags):
+        raise VoxgateError(
+            f"{config.file} says that the head is not tied (tie_word_embeddings), but lm_head.weight is missing."
+        )
+    if HEAD in tensors and all(flags) and _differ(tensors[HEAD], tensors[EMBEDDING]):
+        raise VoxgateError(
+            f"{config.file} says that the head is tied (tie_word_embeddings), but {tensors[HEAD].name} differs "
+            "from the token embedding. Correct whichever is wrong."
+        )
+    if not hp.realtime:
+        tensors.setdefault(HEAD, tensors[EMBEDDING])

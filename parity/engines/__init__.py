@@ -1,0 +1,1 @@
+"""Whatever runs a port, or reads what one left behind."""

@@ -1,0 +1,1 @@
+"""The known faults, and the evidence on which one is named."""

@@ -1,0 +1,1 @@
+"""Measure a port's gates against the reference, and say which are to blame."""

@@ -1,0 +1,89 @@
+"""Distances between tensors, and the limits on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.parity.report.result import Error, LogitAgreement
+
+TENSOR_FLOOR, ROW_FLOOR = 2e-5, 1e-3
+MARGIN = 3  # over the imitation's own error
+_HEAT_CELLS = (120, 48)
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, dtype=torch.float64)
+
+
+def row_sizes(reference: Tensor) -> Tensor:
+    """Each row's norm, though a row of almost nothing counts as a hundredth of the usual one."""
+    sizes = _norms(reference)
+    return sizes.clamp(min=float(sizes.median()) / 100 + 1e-30)
+
+
+def row_errors(found: Tensor, reference: Tensor) -> Tensor:
+    return _norms(found - reference) / row_sizes(reference)
+
+
+def error(found: Tensor, reference: Tensor) -> Error:
+    difference = (found - reference).abs_()
+    rows = _norms(difference)
+    relative = rows.norm() / _norms(reference).norm().clamp(min=1e-30)
+    worst = (rows / row_sizes(reference)).max()
+    return Error(float(relative), float(worst), float(difference.max()), float(difference.mean()))
+
+
+@dataclass(frozen=True)
+class Limits:
+    tensor: float
+    row: float
+    noise: float  # the worst imitation's error, for the tensor and for a row
+    row_noise: float
+
+    @classmethod
+    def derive(cls, reference: Tensor, imitations: Sequence[Tensor], each_row_alone: bool = False) -> "Limits":
+        # An imitation that overflows must not allow everything.
+        errors = [error(rows if rows.isfinite().all() else reference, reference) for rows in imitations]
+        row_noise = max(found.worst_row for found in errors)
+        noise = row_noise if each_row_alone else max(found.rel_l2 for found in errors)
+        return cls(max(TENSOR_FLOOR, MARGIN * noise), max(ROW_FLOOR, MARGIN * row_noise), noise, row_noise)
+
+    def allow(self, found: Error) -> bool:
+        return found.rel_l2 <= self.tensor and found.worst_row <= self.row
+
+    def breach(self, found: Error) -> str:
+        if found.rel_l2 > self.tensor:
+            return f"Off by {found.rel_l2:.1e}, over its limit of {self.tensor:.1e}."
+        return f"Its worst row is off by {found.worst_row:.1e}, over the limit of {self.row:.1e}."
+
+
+def agreement(found: Tensor, reference: Tensor) -> LogitAgreement:
+    ours, theirs = (logits.double().log_softmax(-1) for logits in (found, reference))
+    divergence = float(F.kl_div(ours, theirs, log_target=True, reduction="sum"))
+    return LogitAgreement(max(divergence, 0.0), bool(found.argmax() == reference.argmax()))
+
+
+def whereabouts(found: Tensor, reference: Tensor, limits: Limits) -> tuple[int | None, str]:
+    """The first wrong row, and in words where the error sits."""
+    errors = row_errors(found, reference)
+    wrong = (errors > max(TENSOR_FLOOR, MARGIN * limits.row_noise)).nonzero().flatten().tolist()
+    shares = (found - reference).double().square().sum(0)
+    top, channels = (shares / shares.sum()).topk(min(3, len(shares)))
+    if top.sum() > 0.5:
+        across = f"{top.sum():.0%} of it in channels {', '.join(map(str, channels.tolist()))}"
+    else:
+        across = "spread over the channels"
+    if len(errors) == 1 or not wrong:
+        return None, f"The error is {across}."
+    rows = f"{len(wrong)} of {len(errors)} rows, between {wrong[0]} and {wrong[-1]} (worst: {int(errors.argmax())})"
+    return wrong[0], f"It stands out from the noise in {rows}, {across}."
+
+
+def heat_map(found: Tensor, reference: Tensor) -> list[list[float]]:
+    """The largest error in each cell of a coarse grid over [rows, channels], relative to its row's RMS."""
+    relative = (found - reference).abs() / (row_sizes(reference) / reference.shape[1] ** 0.5).float()[:, None]
+    cells = [min(size, most) for size, most in zip(relative.shape, _HEAT_CELLS, strict=True)]
+    return F.adaptive_max_pool2d(relative[None], cells)[0].tolist()

@@ -1,0 +1,74 @@
+"""The report for programs: JSON and JUnit."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+from voxgate import __version__
+from voxgate.parity.report import summary
+from voxgate.parity.report.result import GateResult, Report, Status
+from voxgate.support.terminal import printable
+
+
+def _gate(result: GateResult) -> dict[str, Any]:
+    fields = asdict(result)
+    error = fields.pop("error") or dict.fromkeys(("rel_l2", "worst_row", "max_abs", "mean_abs"))
+    del fields["heat_map"]
+    return {"name": result.name, "status": result.status} | error | fields
+
+
+def as_json(report: Report) -> str:
+    failure = report.failure
+    content = {
+        "passed": report.passed,
+        "first_failure": report.first_failure,
+        "first_row": failure.result.first_row if failure and failure.result else None,
+        "cause": report.cause,
+        "causes": report.causes,
+        "blame": failure and failure.blame,
+        "explanation": list(summary.explanation(report)),
+        "notes": list(summary.remarks(report)),
+        "source": report.source,
+        "candidate": report.candidate,
+        "arithmetic": report.arithmetic,
+        "file": report.file,
+        "file_findings": list(map(asdict, report.findings)),
+        "conversion_error": report.conversion_error,
+        "screened": report.screened,
+        "command": report.command,
+        "voxgate": __version__,
+        "gates": list(map(_gate, report.gates)),
+        "clips": [
+            {"audio": clip.audio, "reference_reused": clip.reference_reused, "gates": list(map(_gate, clip.gates))}
+            for clip in report.clips
+        ],
+    }
+    return json.dumps(content, indent=1) + "\n"
+
+
+def verdict_text(report: Report) -> str:
+    lines = [summary.headline(report), *summary.explanation(report), f"Reproduce: {report.command}"]
+    return printable("\n".join(lines))
+
+
+def as_junit(report: Report) -> str:
+    """A case for each gate, and one for the verdict, which also covers the file."""
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=printable(summary.title(report)))
+
+    def add(name: str, outcome: str | None, message: str) -> None:
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(f"voxgate.{report.source}"), name=name)
+        if outcome:
+            ElementTree.SubElement(case, outcome, message=message.partition("\n")[0]).text = message
+
+    outcomes = {Status.PASS: None, Status.ABSENT: "skipped", Status.UNDECIDED: "skipped"}
+    first = report.first_failure
+    for result in report.gates:
+        message = verdict_text(report) if result.name == first else printable(f"{result.status}: {result.message}")
+        add(result.name, outcomes.get(result.status, "failure"), message)
+    add("verdict", None if report.passed else "failure", verdict_text(report))
+    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    suite.attrib |= {key: str(len(suite.findall(path))) for key, path in counts.items()}
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"

@@ -1,0 +1,71 @@
+"""The report as one self-contained HTML page."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from voxgate.parity.report import summary, text
+from voxgate.parity.report.result import Report
+from voxgate.support.terminal import printable
+
+_WIDTH, _HEIGHT = 900, 230
+_SECTIONS = {"enc.block.0.out": "encoder", "dec.block.0.out": "decoder", "dec.out_before_head": "logits"}
+_SMALLEST = 1e-8
+
+
+def _chart(report: Report) -> dict[str, Any] | None:
+    """Error against depth, on a log scale."""
+    results = [result for result in report.gates if result.error and result.accumulated and result.limit]
+    if not results:
+        return None
+    series = {
+        "limit": [result.limit or 0 for result in results],
+        "accumulated": [result.accumulated.rel_l2 for result in results if result.accumulated],
+        "error": [result.error.rel_l2 for result in results if result.error],
+    }
+    logs = {name: [math.log10(min(max(v, _SMALLEST), 1e4)) for v in values] for name, values in series.items()}
+    low = math.floor(min(map(min, logs.values())))
+    high = max(math.ceil(max(map(max, logs.values()))), low + 1)
+    xs = [round((n + 0.5) * _WIDTH / len(results), 1) for n in range(len(results))]
+
+    def y(value: float) -> float:
+        return round(_HEIGHT * (high - value) / (high - low), 1)
+
+    return {
+        "lines": {
+            name: " ".join(f"{x},{y(v)}" for x, v in zip(xs, logs[name], strict=True))
+            for name in ("limit", "accumulated")
+        },
+        "points": list(zip(xs, map(y, logs["error"]), results, strict=True)),
+        "decades": [(y(power), f"1e{power}") for power in range(low, high + 1)],
+        "sections": [
+            (x, _SECTIONS[result.name]) for x, result in zip(xs, results, strict=True) if result.name in _SECTIONS
+        ],
+    }
+
+
+def _heat(report: Report) -> dict[str, Any] | None:
+    result = report.failure.result if report.failure else None
+    if not (result and result.heat_map):
+        return None
+    grid = result.heat_map
+    peak = max(max(map(max, grid)), _SMALLEST)
+    # Two decades below the peak fade to nothing.
+    cells = [
+        (x, y, round(1 + math.log10(value / peak) / 2, 2))
+        for x, column in enumerate(grid)
+        for y, value in enumerate(column)
+        if value > peak / 100
+    ]
+    return {"gate": result, "cells": cells, "width": len(grid), "height": len(grid[0]), "peak": peak}
+
+
+def as_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    template = environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
+    views = {"chart": _chart(report), "heat": _heat(report), "width": _WIDTH, "height": _HEIGHT}
+    return printable(template.render(report=report, summary=summary, legend=text.LEGEND.replace("`", ""), **views))

@@ -1,0 +1,1 @@
+"""From ids to text, words and subtitles."""

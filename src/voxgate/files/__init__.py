@@ -1,0 +1,1 @@
+"""How it is stored: GGUF files, ggml types and dump folders."""

@@ -1,0 +1,1 @@
+"""How each engine names and arranges a model in GGUF."""

@@ -1,0 +1,1 @@
+"""What Voxtral is: its families, sizes, tensors, gates and vocabulary."""
