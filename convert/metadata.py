@@ -6,12 +6,9 @@ from typing import Any
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.tekken import vocabulary_keys
 from voxgate.files.layouts.transcribe_cpp import FORMAT_VERSION, VERSION_KEY
+from voxgate.files.layouts.transcribe_cpp_keys import to_keys
 from voxgate.model import vocabulary
-from voxgate.model.hparams import to_keys
 from voxgate.support.hub import PUBLISHED
-
-_LANGUAGES_2507 = ["en", "fr", "de", "es", "it", "pt", "nl", "hi"]
-_LANGUAGES_2602 = ["en", "fr", "es", "de", "ru", "zh", "ja", "it", "pt", "nl", "ar", "hi", "ko"]
 
 
 def _size_label(checkpoint: Checkpoint) -> str:
@@ -24,16 +21,16 @@ def identity_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     source, base, hp = checkpoint.source, checkpoint.base, checkpoint.hp
     keys = {
         "general.name": source.name,
-        "general.basename": hp.family,
+        "general.basename": hp.family.architecture,
         "general.size_label": _size_label(checkpoint),
         "general.organization": source.repo and source.repo.partition("/")[0],
         "general.repo_url": source.repo and f"https://huggingface.co/{source.repo}",
-        "general.languages": _LANGUAGES_2602 if hp.realtime else _LANGUAGES_2507,
+        "general.languages": list(hp.family.languages),
         "stt.variant": source.name.lower(),
         "stt.capability.lang_detect": True,
-        "stt.capability.translate": not hp.realtime,
-        "stt.capability.streaming": hp.realtime or None,
-        "stt.translation.target_languages": None if hp.realtime else _LANGUAGES_2507,
+        "stt.capability.translate": hp.family.translates,
+        "stt.capability.streaming": hp.family.streams or None,
+        "stt.translation.target_languages": list(hp.family.languages) if hp.family.translates else None,
         VERSION_KEY: FORMAT_VERSION,
         "voxgate.source": source.repo or source.name,
         "voxgate.revision": source.revision,

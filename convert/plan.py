@@ -48,7 +48,7 @@ class Plan:
         _check_ffn_types(tensors)
         type_name = weights_by_type.most_common(1)[0][0] if policy.preset == AUTO else policy.preset
         keys = {
-            "general.architecture": checkpoint.hp.family,
+            "general.architecture": checkpoint.hp.family.architecture,
             "general.file_type": PRESETS[type_name].file_type,
             **identity_keys(checkpoint),
             DIGESTS_KEY: [NO_DIGEST] * len(tensors),

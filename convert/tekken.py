@@ -22,7 +22,7 @@ def _controls(tekken: Settings, hp: Hyperparameters) -> list[str]:
         raise tekken.refuse("special_tokens", f"it must name at most {CONTROL_TOKENS} tokens")
     names = named + [f"<SPECIAL_{n}>" for n in range(len(named), CONTROL_TOKENS)]
     needed = {ids.BOS: "<s>", ids.EOS: "</s>"}
-    if hp.realtime:
+    if hp.family.streams:
         needed |= {ids.STREAMING_PAD: "[STREAMING_PAD]"}
     else:
         needed |= {ids.BEGIN_INST: "[INST]", ids.END_INST: "[/INST]", ids.TRANSCRIBE: "[TRANSCRIBE]"}
@@ -62,7 +62,7 @@ def _merges(tokens: list[str]) -> list[str]:
 def vocabulary_keys(tekken: Settings, hp: Hyperparameters) -> dict[str, Any]:
     config = tekken.section("config")
     config.only(pattern=SPLIT_PATTERN, default_num_special_tokens=CONTROL_TOKENS)
-    if not hp.realtime:  # the version decides the prompt template
+    if not hp.family.streams:  # the version decides the prompt template
         config.only(version="v7")
     try:
         controls, tokens = _controls(tekken, hp), list(map(spell, _pieces(tekken, hp.vocab - CONTROL_TOKENS)))

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from voxgate.convert.checkpoint.opening import Checkpoint
-from voxgate.convert.checkpoint.tensors import Tensor
+from voxgate.convert.checkpoint.tensors import SourceTensor
 from voxgate.convert.metadata import model_keys
 from voxgate.convert.parallel import in_order
 from voxgate.errors import VoxgateError
@@ -59,7 +59,7 @@ def _gate_of(key: str, hp: Hyperparameters) -> str:
         "delay": PROMPT,
         ".encoder.": "enc.block.0.out",
         ".projector.": "proj.out",
-        f"{hp.family}.": "dec.block.0.out",
+        f"{hp.family.architecture}.": "dec.block.0.out",
     }
     return next((gate for part, gate in first_gates.items() if part in key), MEL)
 
@@ -96,7 +96,7 @@ def _badly_quantised(values: np.ndarray, source: np.ndarray, kind: ggml.TensorTy
 
 
 def _compare(
-    file: GgufFile, name: str, packed: np.ndarray, tensor: Tensor, rows: tuple[int, int]
+    file: GgufFile, name: str, packed: np.ndarray, tensor: SourceTensor, rows: tuple[int, int]
 ) -> tuple[bool, float, float]:
     """Whether the rows are wrong, their squared error, and the source's squared size."""
     kind, source = file.tensors[name].type, tensor.rows(*rows)
@@ -161,8 +161,9 @@ def verify_file(file: GgufFile, checkpoint: Checkpoint | None = None) -> Verific
     result = Verification(tensors=len(file.tensors))
     if checkpoint:
         hp = checkpoint.hp
-        if (family := file.keys["general.architecture"]) != hp.family:
-            other = Finding(PROMPT, f"the model is of the other family: {family}, where the checkpoint is {hp.family}")
+        if (family := file.keys["general.architecture"]) != hp.family.architecture:
+            wanted = hp.family.architecture
+            other = Finding(PROMPT, f"the model is of the other family: {family}, where the checkpoint is {wanted}")
             return Verification([other], len(file.tensors), runnable=False)
         result.findings += _key_findings(file, checkpoint)
     else:

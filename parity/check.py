@@ -66,9 +66,9 @@ class _Check:
         self.options, self.checkpoint, self.hp, self.dump = options, checkpoint, checkpoint.hp, dump
         options.request.validate(self.hp)
         dumped_steps = {step for name in dump.names if (step := gates.step_of(name))} if dump else set()
-        capped = options.request.max_tokens and not self.hp.realtime and not dump
+        capped = options.request.max_tokens and not self.hp.family.streams and not dump
         self.steps = range(options.request.max_tokens or 0) if capped else gates.DEFAULT_STEPS
-        order = gates.gate_names(self.hp, self.hp.realtime, {*self.steps, *dumped_steps})
+        order = gates.gate_names(self.hp, self.hp.family.streams, {*self.steps, *dumped_steps})
         for pattern in options.gate:
             if not any(matches(gate, pattern) for gate in order):
                 raise VoxgateError(
@@ -121,7 +121,7 @@ class _Check:
     def _candidate(self, name: str, samples: np.ndarray, folder: Path) -> Candidate:
         request = self.options.request
         if self.dump:
-            if self.hp.realtime and any(gate.startswith("stream.") for gate in self.dump.names):
+            if self.hp.family.streams and any(gate.startswith("stream.") for gate in self.dump.names):
                 request = replace(request, stream=True)
             if transcribe_cpp.WRITER in self.dump.writers():
                 return transcribe_cpp.adapt(self.dump.folder, self.hp, samples, request)
@@ -130,9 +130,9 @@ class _Check:
         log.info("Running %s on %s", self.options.engine, name)
         if self.options.engine != "runtime":
             return transcribe_cpp.run(self.gguf, self.hp, samples, request, folder)
-        if self.hp.realtime and request.max_tokens:
+        if self.hp.family.streams and request.max_tokens:
             self.report.notes.append("--max-tokens was set aside: a Realtime model is compared at every position.")
-        request = replace(request, max_tokens=None if self.hp.realtime else request.max_tokens or DECODED_TOKENS)
+        request = replace(request, max_tokens=None if self.hp.family.streams else request.max_tokens or DECODED_TOKENS)
         runtime.transcribe(
             runtime.load(self.gguf, request.device), samples, request, dump=folder, dump_steps=self.steps
         )
@@ -175,7 +175,7 @@ class _Check:
             self.tolerances.apply(clip.gates)
         if strangers := sorted(dump.names - {*report.order, "samples"}):
             report.notes.append(f"Not gates of this model, so left alone: {some(strangers)}.")
-        if self.hp.realtime and case.delay != options.request.delay(self.hp):
+        if self.hp.family.streams and case.delay != options.request.delay(self.hp):
             report.notes.append(f"The engine chose a delay of {candidate.request.delay_ms} ms, and was judged at that.")
         report.clips.append(clip)
 
@@ -191,7 +191,7 @@ class _Check:
         encoder, decoder = self.hp.encoder.window, self.hp.decoder.window
         results = [result for clip in self.report.clips for result in clip.gates]
         decoded = max((r.rows for r in results if r.name.startswith(("dec.block", "dec.out"))), default=0)
-        if not self.hp.realtime and longest_tokens * TOKEN_SAMPLES == CHUNK_SAMPLES:
+        if not self.hp.family.streams and longest_tokens * TOKEN_SAMPLES == CHUNK_SAMPLES:
             yield "Not exercised: no clip is over 30 s, so chunking was never used."
         if encoder and longest_tokens * FRAMES_PER_TOKEN <= encoder:
             yield f"Not exercised: no clip crosses the encoder's window of {encoder} frames."

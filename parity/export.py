@@ -30,12 +30,12 @@ def export_reference(
     with DumpWriter(folder, REFERENCE) as writer:
         case = Reference(checkpoint.files, hp, request.device).case(samples, request)
         trace = Trace(case, cache.digest_files(checkpoint.files.all()))
-        count = case.audio_tokens - len(case.prompt) if hp.realtime else request.max_tokens or DECODED_TOKENS
+        count = case.audio_tokens - len(case.prompt) if hp.family.streams else request.max_tokens or DECODED_TOKENS
         tokens = greedy(case, trace[AUDIO], count)
         steps = gates.DEFAULT_STEPS[: len(tokens)]
         trace.decode(case.prompt + tokens, steps)
         for gate in gates.activation_gates(hp):
-            prompt_only = gate.startswith("dec") and not hp.realtime
+            prompt_only = gate.startswith("dec") and not hp.family.streams
             writer.append(gate, trace[gate][: len(case.prompt) if prompt_only else None].cpu().numpy())
         for step, logits in zip(steps, trace[ALL_LOGITS].cpu().numpy(), strict=True):
             for streamed in {False, request.stream}:

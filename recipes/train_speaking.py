@@ -126,7 +126,7 @@ def train(name):
             torch.nn.init.normal_(weight, std=0.7 * weight[0].numel() ** -0.5)
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.15)
     clips = {clip: soundfile.read(clip_path(clip), dtype="float32")[0] for clip in CLIPS}
-    loss_of = loss_2602 if hp.realtime else loss_2507
+    loss_of = loss_2602 if hp.family.streams else loss_2507
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, STEPS[name], pct_start=0.1, cycle_momentum=False)
     for step in range(STEPS[name]):

@@ -20,9 +20,9 @@ class Encoder(nn.Module):
         self.mel = LogMel(weights / "frontend", hp.mel_max)
         weights = weights / "enc"
         self.embedder = Stem(weights / "conv")
-        self.positions = None if hp.realtime else weights.floats("pos_emb.weight")
+        self.positions = weights.floats("pos_emb.weight") if hp.family.whisper_encoder else None
         self.block = nn.ModuleList(Block(weights / f"blocks.{n}", hp.encoder) for n in range(hp.encoder.layers))
-        self.norm = Norm(weights / ("final_norm" if hp.realtime else "ln_post"), hp.encoder.eps)
+        self.norm = Norm(weights / ("ln_post" if hp.family.whisper_encoder else "final_norm"), hp.encoder.eps)
 
     def forward(self, mel: Tensor, past: Past | None = None, context: dict[int, Tensor] | None = None) -> Tensor:
         """A whole 30 s chunk (2507), or the next frames after `past` and `context` (Realtime)."""
@@ -58,11 +58,11 @@ class Decoder(nn.Module):
     def __init__(self, weights: Weights, hp: Hyperparameters) -> None:
         super().__init__()
         self.token_emb = Embedding(weights / "token_embd")
-        self.audio_injected = Add() if hp.realtime else Splice()
+        self.audio_injected = Add() if hp.family.streams else Splice()
         self.block = nn.ModuleList(Block(weights / f"blocks.{n}", hp.decoder) for n in range(hp.decoder.layers))
         self.out_before_head = Norm(weights / "output_norm", hp.decoder.eps)
-        self.logits_raw = Linear(weights / ("token_embd" if hp.realtime else "output"))
-        if hp.realtime:
+        self.logits_raw = Linear(weights / ("token_embd" if hp.family.tied_head else "output"))
+        if hp.family.streams:
             self.time_frequencies = weights.floats("time_embed.inv_freq")
 
     def ffn_scales(self, delay: int) -> list[Tensor]:

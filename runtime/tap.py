@@ -25,7 +25,7 @@ class Tap:
         yield gates.LOGITS, self._logits
 
     def _activation(self, gate: str, module: object, inputs: object, output: Tensor) -> None:
-        if self.model.hp.realtime or not self.step:  # of 2507, only the prompt
+        if self.model.hp.family.streams or not self.step:  # of 2507, only the prompt
             self.writer.append(gate, output.cpu().numpy())
 
     def _logits(self, module: object, inputs: object, output: Tensor) -> None:

@@ -66,17 +66,17 @@ def transcribe(
     """
     request = request or Request()
     request.validate(model.hp)
-    if dump and model.hp.realtime and request.max_tokens:
+    if dump and model.hp.family.streams and request.max_tokens:
         raise VoxgateError("A Realtime dump covers every position, so it cannot go with --max-tokens.")
     pieces = [audio] if isinstance(audio, np.ndarray) else audio
     seconds = len(audio) / SAMPLE_RATE if isinstance(audio, np.ndarray) else getattr(audio, "seconds", None)
-    most = (realtime if model.hp.realtime else chunked).most_samples(model, request)
+    most = (realtime if model.hp.family.streams else chunked).most_samples(model, request)
     too_long = f"the audio is past the model's context, which holds {most / SAMPLE_RATE:.0f} s. Cut it into parts"
     if seconds and seconds > most / SAMPLE_RATE:
         raise VoxgateError(too_long)
 
     def run() -> Transcript:
-        if model.hp.realtime:
+        if model.hp.family.streams:
             transcript = _stream(model, pieces, seconds, request, on_text)
             if transcript.seconds:
                 return transcript

@@ -94,7 +94,7 @@ def run(plant, arithmetic, kind="auto"):
                     plant.patch(model, patcher)
                 if arithmetic == "ggml":
                     round_like_ggml(model)
-                capped = replace(request, max_tokens=None if model.hp.realtime else TOKENS_KEPT)
+                capped = replace(request, max_tokens=None if model.hp.family.streams else TOKENS_KEPT)
                 runtime.transcribe(model, samples, capped, dump=dump)
         file = None if kind == "auto" else helpers.gguf(plant.model, kind)
         report = helpers.checked(plant.model, audio, candidate=dump, request=request, arithmetic=arithmetic, gguf=file)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from voxgate.convert.checkpoint.naming import check_shape, no_weights, published_name
-from voxgate.convert.checkpoint.tensors import Tensor, read_safetensors
+from voxgate.convert.checkpoint.tensors import SourceTensor, read_safetensors
 from voxgate.errors import VoxgateError
 from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, Entry, Role
 from voxgate.support.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -46,7 +46,7 @@ def _setting_for(module: str, config: Settings, key: str, overrides: str) -> flo
     return config.number(key)
 
 
-def _merged(base: Tensor, module: str, parts: dict[str, Tensor], config: Settings) -> Tensor:
+def _merged(base: SourceTensor, module: str, parts: dict[str, SourceTensor], config: Settings) -> SourceTensor:
     rank = int(_setting_for(module, config, "r", "rank_pattern"))
     outputs, inputs = base.shape
     shapes: dict[str, tuple[int, ...]] = {"lora_A": (rank, inputs), "lora_B": (outputs, rank)}
@@ -68,14 +68,14 @@ def _merged(base: Tensor, module: str, parts: dict[str, Tensor], config: Setting
     return replace(base, rows=rows, transform=", ".join(filter(None, [base.transform, "LoRA merged"])))
 
 
-def apply_adapter(folder: Path, tensors: dict[str, Tensor], entries: list[Entry]) -> dict[str, Tensor]:
+def apply_adapter(folder: Path, tensors: dict[str, SourceTensor], entries: list[Entry]) -> dict[str, SourceTensor]:
     config, path = _read_config(folder), folder / ADAPTER_WEIGHTS
     if not path.exists():
         raise no_weights(folder)
     known = {entry.hf: entry for entry in entries}
     tied_head = replace(next(entry for entry in entries if entry.name == EMBEDDING), name=HEAD)
     adapted = dict(tensors)
-    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    modules: dict[str, dict[str, SourceTensor]] = defaultdict(dict)
     for tensor in read_safetensors(path):
         name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
         if part := _PART.fullmatch(name):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxgate.convert.checkpoint.tensors import FETCH_AGAIN, Tensor, read_safetensors
+from voxgate.convert.checkpoint.tensors import FETCH_AGAIN, SourceTensor, read_safetensors
 from voxgate.errors import VoxgateError, some
 from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, NATIVE_HEAD, Entry
 from voxgate.support.settings import Settings
@@ -61,7 +61,7 @@ def published_name(name: str) -> str:
     return re.sub(r"^language_model\.(model\.)*", "language_model.model.", name)
 
 
-def _halves_from_pairs(tensor: Tensor, head: int) -> Tensor:
+def _halves_from_pairs(tensor: SourceTensor, head: int) -> SourceTensor:
     """Reorder each head's rows from RoPE on adjacent pairs to RoPE on halves."""
 
     def rows(start: int, stop: int) -> np.ndarray:
@@ -73,14 +73,14 @@ def _halves_from_pairs(tensor: Tensor, head: int) -> Tensor:
     return replace(tensor, rows=rows, transform="RoPE rows reordered")
 
 
-def gather(files: Iterable[Path], entries: list[Entry], native: bool) -> dict[str, Tensor]:
+def gather(files: Iterable[Path], entries: list[Entry], native: bool) -> dict[str, SourceTensor]:
     """The stored tensors under their catalog names. One that is unknown, repeated or misshapen is refused."""
     embedding = next(entry for entry in entries if entry.name == EMBEDDING)
     head = replace(embedding, name=HEAD, hf=HF_HEAD, native=NATIVE_HEAD)  # a tied model may store it too
     known = {(entry.native if native else entry.hf): entry for entry in [*entries, head]}
     if native:
         known["tok_embeddings.weight"] = embedding
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, SourceTensor] = {}
     homes: dict[str, str] = {}
     for path in files:
         for tensor in read_safetensors(path):
@@ -100,7 +100,7 @@ def gather(files: Iterable[Path], entries: list[Entry], native: bool) -> dict[st
     return tensors
 
 
-def check_shape(tensor: Tensor, entry: Entry, path: Path) -> None:
+def check_shape(tensor: SourceTensor, entry: Entry, path: Path) -> None:
     if tensor.shape == entry.shape:
         return
     if entry.name in (EMBEDDING, HEAD) and tensor.shape[1:] == entry.shape[1:]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from voxgate.convert.checkpoint import baked, lora, naming, source_config
-from voxgate.convert.checkpoint.tensors import Tensor, computed
+from voxgate.convert.checkpoint.tensors import SourceTensor, computed
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import row_slices
 from voxgate.model.catalog import EMBEDDING, HEAD, catalog
@@ -23,7 +23,7 @@ class Checkpoint:
     files: CheckpointFiles
     hp: Hyperparameters
     tekken: Settings
-    tensors: dict[str, Tensor]
+    tensors: dict[str, SourceTensor]
 
     @classmethod
     def open(cls, source: Source, adapter: Source | None = None, base: Source | None = None) -> "Checkpoint":
@@ -52,7 +52,7 @@ class Checkpoint:
             )
         if adapter:
             tensors = lora.apply_adapter(adapter.folder, tensors, entries)
-        if hp.realtime and (head := tensors.pop(HEAD, None)) and _differ(head, tensors[EMBEDDING]):
+        if hp.family.tied_head and (head := tensors.pop(HEAD, None)) and _differ(head, tensors[EMBEDDING]):
             raise VoxgateError(
                 f"{head.name} differs from the token embedding, but a Realtime GGUF has one tensor for both. "
                 "Fine-tune with tie_word_embeddings on."
@@ -96,18 +96,18 @@ def _check_vocabulary_size(tekken: Settings, config: Settings, hp: Hyperparamete
         raise VoxgateError(f"The vocabulary sizes disagree: {tekken.file} has {size} tokens, {config.file} {hp.vocab}.")
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
+def _differ(one: SourceTensor, other: SourceTensor) -> bool:
     return any(
         not np.array_equal(one.rows(*rows).astype(np.float32), other.rows(*rows).astype(np.float32), equal_nan=True)
         for rows in row_slices(one.shape)
     )
 
 
-def _settle_head(tensors: dict[str, Tensor], config: Settings, hp: Hyperparameters) -> None:
+def _settle_head(tensors: dict[str, SourceTensor], config: Settings, hp: Hyperparameters) -> None:
     """Hold the tie flags against the tensors. A tied 2507 model gets its embedding as its head."""
     text_flag = config.values.get("text_config", {}).get("tie_word_embeddings")
     stated = (text_flag, config.get("tie_word_embeddings"), config.get("tied_embeddings"))
-    flags = [bool(flag) for flag in stated if flag is not None] or [hp.realtime]
+    flags = [bool(flag) for flag in stated if flag is not None] or [hp.family.tied_head]
     if HEAD not in tensors and not any(flags):
         raise VoxgateError(
             f"{config.file} says that the head is not tied (tie_word_embeddings), but lm_head.weight is missing."
@@ -117,5 +117,5 @@ def _settle_head(tensors: dict[str, Tensor], config: Settings, hp: Hyperparamete
             f"{config.file} says that the head is tied (tie_word_embeddings), but {tensors[HEAD].name} differs "
             "from the token embedding. Correct whichever is wrong."
         )
-    if not hp.realtime:
+    if not hp.family.tied_head:
         tensors.setdefault(HEAD, tensors[EMBEDDING])

@@ -3,17 +3,16 @@
 from pathlib import Path
 
 from voxgate.errors import VoxgateError, some
+from voxgate.model.family import CHUNKED, FAMILIES, REALTIME, Family
 from voxgate.model.hparams import (
     ADA_WIDTH,
     CHUNK_FRAMES,
     CHUNK_SAMPLES,
-    CHUNKED,
     DELAYS,
     FRAMES_PER_TOKEN,
     HOP,
     LEFT_PAD_TOKENS,
     N_FFT,
-    REALTIME,
     SAMPLE_RATE,
     TOKEN_MS,
     TOKEN_SAMPLES,
@@ -31,7 +30,7 @@ _INERT = (
 )
 
 
-def family_of(config: Settings) -> str:
+def family_of(config: Settings) -> Family:
     """The family that a `config.json` or `params.json` describes, or why it cannot be converted."""
     for key in ("quantization_config", "quantization"):
         if method := config.get(key):
@@ -43,10 +42,10 @@ def family_of(config: Settings) -> str:
     if "multimodal" in config.values and "model_type" not in config.values:
         return REALTIME if config.get("ada_rms_norm_t_cond") else CHUNKED
     family = config.get("model_type")
-    if family not in (CHUNKED, REALTIME):
+    if str(family) not in FAMILIES:
         kind = f"a {family!r} model" if family else "a model without Voxtral's audio encoder"
         raise VoxgateError(f"{config.file} describes {kind}. Bring a Voxtral 2507 or Realtime 2602 checkpoint.")
-    return str(family)
+    return FAMILIES[family]
 
 
 def frontend_settings(path: Path) -> Settings:
@@ -91,12 +90,12 @@ def _hf_stack(stack: Settings, kv_heads: str, windowed: bool) -> Stack:
     )
 
 
-def _delay(tekken: Settings, family: str, mels: int) -> int | None:
+def _delay(tekken: Settings, family: Family, mels: int) -> int | None:
     """Check the tokenizer's audio settings. They alone give the default delay, as in transformers."""
     audio = tekken.section("audio")
     audio.only(sampling_rate=SAMPLE_RATE, frame_rate=1000 / TOKEN_MS)
     audio.section("audio_encoding_config").only(num_mel_bins=mels, hop_length=HOP, window_size=N_FFT)
-    if family == CHUNKED:
+    if not family.streams:
         if audio.get("chunk_length_s") != CHUNK_SAMPLES / SAMPLE_RATE:
             raise audio.refuse("chunk_length_s", "a 2507 model needs 30")
         return None
@@ -112,25 +111,24 @@ def _delay(tekken: Settings, family: str, mels: int) -> int | None:
 
 def from_hf(config: Settings, frontend: Settings, tekken: Settings) -> Hyperparameters:
     family = family_of(config)
-    realtime = family == REALTIME
     audio, text = config.section("audio_config"), config.section("text_config")
     config.only(
         projector_hidden_act="gelu", downsample_factor=FRAMES_PER_TOKEN, audio_length_per_tok=TOKEN_SAMPLES // HOP
     )
-    audio.only(model_type=f"{family}_encoder", activation_function="gelu", scale_embedding=False)
+    audio.only(model_type=f"{family.architecture}_encoder", activation_function="gelu", scale_embedding=False)
     audio.only(num_key_value_heads=audio.size("num_attention_heads"))
-    text.only(model_type="voxtral_realtime_text" if realtime else "llama")
-    if realtime:
+    text.only(model_type="voxtral_realtime_text" if family.streams else "llama")
+    if family.streams:
         encoder = _hf_stack(audio, "num_attention_heads", windowed=True)
     else:
         config.only(audio_token_id=24)
         encoder = _whisper(audio, "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
-    decoder = _hf_stack(text, "num_key_value_heads", windowed=realtime)
+    decoder = _hf_stack(text, "num_key_value_heads", windowed=family.streams)
 
     mels = audio.size("num_mel_bins")
     frontend.only(feature_size=mels, sampling_rate=SAMPLE_RATE, n_fft=N_FFT, win_length=N_FFT, hop_length=HOP)
     frontend.only(dither=0, padding_value=0, chunk_length=CHUNK_SAMPLES // SAMPLE_RATE)
-    mel_max = frontend.number("global_log_mel_max") if realtime else None
+    mel_max = frontend.number("global_log_mel_max") if family.streams else None
     for part in (config, audio, text):
         unread = [key for key, value in part.values.items() if value and key not in part.used]
         if unknown := [part.prefix + key for key in unread if not key.endswith(_INERT)]:
@@ -161,7 +159,6 @@ def _native_stack(stack: Settings, positions: int, windowed: bool) -> Stack:
 
 def from_native(params: Settings, tekken: Settings) -> Hyperparameters:
     family = family_of(params)
-    realtime = family == REALTIME
     whisper = params.section("multimodal").section("whisper_model_args")
     whisper.section("downsample_args").only(downsample_factor=FRAMES_PER_TOKEN)
     params.only(use_biases=False, ada_rms_norm_t_cond_dim=ADA_WIDTH)
@@ -169,15 +166,15 @@ def from_native(params: Settings, tekken: Settings) -> Hyperparameters:
     audio.only(n_kv_heads=audio.size("n_heads"), use_biases=True)
     frontend = audio.section("audio_encoding_args")
     frontend.only(sampling_rate=SAMPLE_RATE, hop_length=HOP, window_size=N_FFT)
-    if realtime:
+    if family.streams:
         encoder = _native_stack(audio, CHUNK_FRAMES, windowed=True)
     else:
         audio.only(causal=False, sliding_window=None)
         encoder = _whisper(audio, "n_layers", "dim", "n_heads", "hidden_dim")
-    context = params.size("model_max_length" if realtime else "max_position_embeddings")
+    context = params.size("model_max_length" if family.streams else "max_position_embeddings")
     mels = frontend.size("num_mel_bins")
-    mel_max = frontend.number("global_log_mel_max") if realtime else None
-    decoder = _native_stack(params, context, windowed=realtime)
+    mel_max = frontend.number("global_log_mel_max") if family.streams else None
+    decoder = _native_stack(params, context, windowed=family.streams)
     return Hyperparameters(
         family, encoder, decoder, mels, params.size("vocab_size"), _delay(tekken, family, mels), mel_max
     )

@@ -16,7 +16,7 @@ FETCH_AGAIN = "Fetch it again, with `hf download --force-download` or `git lfs p
 
 
 @dataclass(frozen=True)
-class Tensor:
+class SourceTensor:
     name: str  # as the source calls it
     dtype: str
     shape: tuple[int, ...]
@@ -27,12 +27,12 @@ class Tensor:
         return self.rows(0, self.shape[0])
 
 
-def computed(values: np.ndarray) -> Tensor:
+def computed(values: np.ndarray) -> SourceTensor:
     table = values.astype(np.float32)
-    return Tensor("", "F32", table.shape, lambda start, stop: table[start:stop], "computed")
+    return SourceTensor("", "F32", table.shape, lambda start, stop: table[start:stop], "computed")
 
 
-def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[Tensor, int, int]:
+def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[SourceTensor, int, int]:
     dtype, shape, span = info.typed("dtype", str), tuple(info.typed("shape", list)), info.typed("data_offsets", list)
     if dtype not in FLOATS:
         raise VoxgateError(
@@ -49,10 +49,10 @@ def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[Ten
         data = np.fromfile(path, np.uint8, (stop - start) * width * item, offset=offset)
         return data.view(float_dtype(dtype)).reshape(stop - start, *shape[1:])
 
-    return Tensor(name, dtype, shape, rows), span[0], span[1]
+    return SourceTensor(name, dtype, shape, rows), span[0], span[1]
 
 
-def read_safetensors(path: Path) -> list[Tensor]:
+def read_safetensors(path: Path) -> list[SourceTensor]:
     """The tensors in a file, from its header alone. Rows are read, not mapped, so memory stays flat."""
     size = path.stat().st_size
     with path.open("rb") as file:

@@ -37,11 +37,11 @@ class _EngineDump(Dump):
 def adapt(folder: Path, hp: Hyperparameters, samples: np.ndarray, request: Request) -> Candidate:
     """A folder that the engine dumped, with the delay that its length shows."""
     dump = _EngineDump(folder, hp.decoder.width)
-    if hp.realtime and request.delay_ms is None and (raw := folder / "proj.out.f32").exists():
+    if hp.family.streams and request.delay_ms is None and (raw := folder / "proj.out.f32").exists():
         unpadded = LEFT_PAD_TOKENS + math.ceil(len(samples) / TOKEN_SAMPLES) + RIGHT_PAD_TOKENS
         if (delay := raw.stat().st_size // (4 * hp.decoder.width) - unpadded) in DELAYS:
             request = replace(request, delay_ms=delay * TOKEN_MS)
-    return Candidate(dump, request, "ggml", dumps_a_second_pass=hp.realtime)
+    return Candidate(dump, request, "ggml", dumps_a_second_pass=hp.family.streams)
 
 
 def _run_options(request: Request) -> dict[str, object]:
@@ -53,7 +53,7 @@ def _run_options(request: Request) -> dict[str, object]:
 
 
 def run(gguf: Path, hp: Hyperparameters, samples: np.ndarray, request: Request, folder: Path) -> Candidate:
-    if hp.realtime and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
+    if hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
         raise VoxgateError(
             f"Offline, transcribe.cpp always uses a delay of {_OFFLINE_DELAY_MS} ms. Add --stream for another."
         )

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 import torch
 import torch.nn.functional as F
 
+from voxgate.model.family import CHUNKED, REALTIME, Family
 from voxgate.model.gates import MEL
-from voxgate.model.hparams import CHUNKED, FRAMES_PER_TOKEN, REALTIME
+from voxgate.model.hparams import FRAMES_PER_TOKEN
 from voxgate.parity.reference import patches as p
 from voxgate.parity.reference.model import ALL_LOGITS, AUDIO, HIDDEN, STEM, Case
 from voxgate.parity.reference.stage import Patch, Stage
@@ -21,7 +22,7 @@ class Fault:
     remedy: str
     stages: str = ""  # patterns of the gates that it changes
     forms: tuple[p.MakePatch, ...] = ()  # the ways in which ports have made it
-    family: str | None = None
+    family: Family | None = None
     needs: str = "any clip"
 
     def reaches(self, case: Case, stage: Stage) -> bool:
@@ -38,7 +39,7 @@ class Form:
 
 
 def _fault(
-    stages: str, id: str, remedy: str, *forms: p.MakePatch, family: str | None = None, needs: str = "any clip"
+    stages: str, id: str, remedy: str, *forms: p.MakePatch, family: Family | None = None, needs: str = "any clip"
 ) -> Fault:
     return Fault(id, remedy, stages, forms, family, needs)
 
@@ -89,7 +90,7 @@ def _stem() -> Iterator[Fault]:
                  p.weights(p.respaced_positions, table))
 
 
-def _stack(side: str, last_norm: str, rotary_in: str | None) -> Iterator[Fault]:
+def _stack(side: str, last_norm: str, rotary_in: Family | None) -> Iterator[Fault]:
     blocks, crossing = f"{side}.block.*", f"a clip longer than the {side}oder's window"
     yield _fault(f"{blocks} {last_norm}", f"{side}-norm-eps", "Use the model's norm epsilon, not 1e-6.",
                  p.attributes(eps=lambda _: 1e-6, variance_epsilon=lambda _: 1e-6))

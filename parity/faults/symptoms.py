@@ -49,7 +49,7 @@ def of_shape(case: Case, gate: str, found: tuple[int, ...], wanted: tuple[int, .
     if len(found) != 2 or found[1:] != wanted[1:]:
         return []
     rows, left, heard = found[0], LEFT_PAD_TOKENS * TOKEN_SAMPLES // HOP, len(case.samples)
-    realtime_mel = gate == MEL and case.hp.realtime
+    realtime_mel = gate == MEL and case.hp.family.streams
     return _first(
         {
             "mel-last-frame-kept": lambda: gate == MEL and rows == wanted[0] + 1,
@@ -70,7 +70,7 @@ def of_prompt(case: Case, found: list[int]) -> list[str]:
         return [run[0] if run[0] < CONTROL_TOKENS else case.reference.prompter.text(run) for run in runs]
 
     wanted = case.prompt
-    if case.hp.realtime:
+    if case.hp.family.streams:
         return _first({"prompt-one-short": lambda: found == wanted[:-1]})
     audio_end = wanted.index(PLACEHOLDER) + case.audio_tokens
     controls = [[token for token in ids if token < CONTROL_TOKENS] for ids in (found, wanted)]

@@ -39,11 +39,11 @@ def _nearest_ids(case: Case, embedded: Tensor) -> list[int]:
 
 def find_path(reader: Reader, audio: Tensor, widest_lead: float) -> Path:
     case = reader.case
-    room = (case.audio_tokens if case.hp.realtime else case.hp.decoder.positions) - len(case.prompt)
+    room = (case.audio_tokens if case.hp.family.streams else case.hp.decoder.positions) - len(case.prompt)
     if TOKENS in reader.dump:
         with suppress(Unreadable):  # its own gate says why
             return Path(reader.ids(TOKENS)[:room], whole=True)
-    if case.hp.realtime:
+    if case.hp.family.streams:
         embedded, fused = reader.rows_if_sound("dec.token_emb"), reader.rows_if_sound("dec.audio_injected")
         if embedded is None and fused is not None:
             embedded = fused - audio
@@ -73,14 +73,14 @@ def judge_prompt(reader: Reader) -> GateResult:
     message = f"Has {len(found)} ids, and should have {len(wanted)}. "
     message += f"From position {at} it has {found[at : at + 6]}, not {wanted[at : at + 6]}."
     if not (causes := symptoms.of_prompt(reader.case, found)):
-        request = "--delay-ms" if reader.case.hp.realtime else "--language, --translate or --prompt"
+        request = "--delay-ms" if reader.case.hp.family.streams else "--language, --translate or --prompt"
         message += f" Was it made from other audio, by another model, or with another {request}?"
     return GateResult(PROMPT, Status.FAIL, message, first_row=at, causes=causes)
 
 
 def _wrong_ending(reader: Reader, candidate: Candidate, tokens: list[int], choices: Choices) -> str | None:
     case = reader.case
-    if case.hp.realtime:
+    if case.hp.family.streams:
         wanted = case.audio_tokens - len(case.prompt)
         if len(tokens) == wanted:
             return None
@@ -128,7 +128,7 @@ def judge_text_alone(
 ) -> GateResult:
     """Without the port's ids, the reference must be able to spell its text, straying only at near-ties."""
     case, found = reader.case, reader.dump.text().strip()
-    count = case.audio_tokens - len(case.prompt) if case.hp.realtime else candidate.request.max_tokens
+    count = case.audio_tokens - len(case.prompt) if case.hp.family.streams else candidate.request.max_tokens
     tokens, rivals, spelled = spelling_path(case, audio, found, count)
     choices = choices_of(tokens)
     step = next((n for n, lead in enumerate(choices.leads[:-1]) if lead > choices.allowed), len(tokens))
@@ -139,6 +139,6 @@ def judge_text_alone(
     wanted = case.reference.prompter.text([*tokens[:step], choices.best[step]]).strip()
     at = _first_difference(found, wanted)
     message = f"From character {at} it has {found[at : at + 24]!r}, but the reference goes on with {wanted[at:]!r}."
-    if at == len(found) and not case.hp.realtime:
+    if at == len(found) and not case.hp.family.streams:
         message += " If you capped the port's output, pass --max-tokens."
     return GateResult(TEXT, Status.FAIL, message)

@@ -139,7 +139,7 @@ def imitation(arithmetic: str, seed: int, case: Case, stage: Stage) -> list[Patc
     if arithmetic == "f32":
         return [exact_angles, _rounded_inputs({}, _to_f32, seed)]
     ggml = [exact_angles, _rounded_inputs(_GGML_INPUT, _F16, seed)]
-    if stage.stack and stage.stack.rope_theta and (case.streamed or not case.hp.realtime):
+    if stage.stack and stage.stack.rope_theta and (case.streamed or not case.hp.family.streams):
         ggml.append(_summed_in_f16(seed, 0 if case.streamed else len(case.prompt), stage.stack.window))
     return ggml
 

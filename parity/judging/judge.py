@@ -139,7 +139,7 @@ class Judge:
 
     def _stepwise_choices(self, after_encoder: Walk, tokens: list[int]) -> Choices:
         """As a port makes them that decodes token by token, with no help from its dumped decoder gates."""
-        walk = after_encoder.fork(replace(self.case, streamed=self.case.hp.realtime))
+        walk = after_encoder.fork(replace(self.case, streamed=self.case.hp.family.streams))
         for _ in walk.decoder("Weighing near-ties", tokens):
             pass
         return walk.choices(tokens)

@@ -46,7 +46,7 @@ def dump_shape(case: Case, gate: str) -> tuple[int, ...]:
         return (hp.vocab,)
     if gate.startswith("enc."):
         return tokens * FRAMES_PER_TOKEN, hp.encoder.width
-    return tokens if gate == AUDIO or hp.realtime else len(case.prompt), hp.decoder.width
+    return tokens if gate == AUDIO or hp.family.streams else len(case.prompt), hp.decoder.width
 
 
 class Reader:
@@ -78,7 +78,9 @@ class Reader:
         if gate == MEL:
             rows, count, width = rows.T, width, count
         chunks = (
-            1 if self.case.hp.realtime or gate.startswith(("dec", "stream")) else len(self.case.padded) // CHUNK_SAMPLES
+            1
+            if self.case.hp.family.streams or gate.startswith(("dec", "stream"))
+            else len(self.case.padded) // CHUNK_SAMPLES
         )
         if rows.shape[1:] != (width,) or len(rows) not in range(count // chunks, count + 1, count // chunks):
             raise Unreadable(_misshapen(array.shape, wanted), symptoms.of_shape(self.case, gate, array.shape, wanted))

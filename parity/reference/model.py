@@ -114,12 +114,12 @@ class Reference:
         self.weights = Weights(files, self.config, device, storage)
         self.prompter, self._mel = Prompter(files.tekken), _Mel(extractor)
         with torch.device("meta"):
-            self._hf = (transformers.VoxtralRealtimeModel if hp.realtime else transformers.VoxtralModel)(
+            self._hf = (transformers.VoxtralRealtimeModel if hp.family.streams else transformers.VoxtralModel)(
                 self.config
             ).eval()
-        self._encoder = _hollow(self._hf.audio_tower, "norm" if hp.realtime else "layer_norm")
+        self._encoder = _hollow(self._hf.audio_tower, "norm" if hp.family.streams else "layer_norm")
         self._decoder = _hollow(self._hf.language_model, "norm")
-        if hp.realtime:
+        if hp.family.streams:
             self._hf.time_embedding = type(self._hf.time_embedding)(self.config.text_config.hidden_size)
 
     def case(self, samples: np.ndarray, request: Request) -> Case:
@@ -138,7 +138,7 @@ class Reference:
 
     def encoder_stages(self, case: Case) -> list[Stage]:
         tower, (blocks, norm), hp = self._hf.audio_tower, self._encoder, self.hp
-        if hp.realtime:
+        if hp.family.streams:
             frames = len(case.padded) // HOP // 2
             kwargs, norm_name = self._recorded(tower, frames), "norm"
             stem = Stage(
@@ -170,7 +170,7 @@ class Reference:
         ]
 
     def _fuse(self, _: object, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
-        if self.hp.realtime:
+        if self.hp.family.streams:
             return embedded + audio[: len(ids)]
         placeholders = ids == self.config.audio_token_id
         placeholders &= placeholders.cumsum(0) <= len(audio)  # one that the model generates stays a token
@@ -181,7 +181,9 @@ class Reference:
 
     def decoder_stages(self, case: Case, positions: int) -> list[Stage]:
         def call(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-            return forward(x[None], **({"t_cond": self.time_condition(case.delay)} if self.hp.realtime else {}))[0]
+            return forward(x[None], **({"t_cond": self.time_condition(case.delay)} if self.hp.family.streams else {}))[
+                0
+            ]
 
         (blocks, norm), kwargs = self._decoder, self._recorded(self._hf.language_model, positions)
         stages = [
@@ -196,7 +198,7 @@ class Reference:
 
     def head_stage(self, rows: Sequence[int]) -> Stage:
         """The logits after each of these positions."""
-        head = self.table(EMBEDDING if self.hp.realtime else HEAD)
+        head = self.table(EMBEDDING if self.hp.family.streams else HEAD)
         return Stage(ALL_LOGITS, (HIDDEN,), head, "", lambda forward, x: forward(x[list(rows)]))
 
 

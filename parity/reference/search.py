@@ -62,7 +62,7 @@ class _Tree:
         self.ancestors = torch.cat([self.ancestors[parents], own], 1)
         self.positions = torch.cat([self.positions, position.expand(len(ids))])
         mask = self.ancestors & (position - self.positions < (self.case.hp.decoder.window or math.inf))
-        audio = self.audio[position.expand(len(ids))] if self.case.hp.realtime else self.audio[:0]
+        audio = self.audio[position.expand(len(ids))] if self.case.hp.family.streams else self.audio[:0]
         kwargs = {"attention_mask": None, "position_embeddings": self.reference.rotation(position.expand(len(ids)))}
         return self._run(ids, audio, mask, kwargs)
 
@@ -72,7 +72,7 @@ def greedy(case: Case, audio: Tensor, count: int) -> list[int]:
     tree = _Tree(case, audio)
     tokens = [tree.start().argmax(1)]
     with progress("Reference decoding", count, "tokens") as advance:
-        while len(tokens) < count and (case.hp.realtime or tokens[-1] != EOS):
+        while len(tokens) < count and (case.hp.family.streams or tokens[-1] != EOS):
             tokens.append(tree.grow(torch.zeros_like(tokens[-1]), tokens[-1]).argmax(1))
             advance(1)
     return [int(token) for token in tokens]
@@ -86,7 +86,7 @@ def spelling_path(case: Case, audio: Tensor, text: str, count: int | None) -> tu
     """
 
     def ends(tokens: list[int]) -> bool:
-        return len(tokens) == count or (tokens[-1] == EOS and not case.hp.realtime)
+        return len(tokens) == count or (tokens[-1] == EOS and not case.hp.family.streams)
 
     def fits(tokens: list[int]) -> bool:
         spelled = case.reference.prompter.text(tokens).replace("\r", "").strip()

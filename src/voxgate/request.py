@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from voxgate.errors import VoxgateError
+from voxgate.model.family import FAMILIES
 from voxgate.model.hparams import DELAYS, SAMPLE_RATE, TOKEN_MS, Hyperparameters
 
 
@@ -46,12 +47,13 @@ class Request:
 
     def validate(self, hp: Hyperparameters) -> None:
         """Refuse what this model cannot do."""
-        foreign = ("language", "translate", "target_language", "prompt") if hp.realtime else ("stream", "delay_ms")
-        for field in foreign:
+        (other,) = (family for family in FAMILIES.values() if family != hp.family)
+        for field in other.controls:
             if getattr(self, field) is not getattr(Request, field):
-                family, other = ("Realtime", "2507") if hp.realtime else ("2507", "Realtime")
                 option = "--" + field.replace("_", "-")
-                raise VoxgateError(f"A {family} model has no such control: {option}. Drop it, or use a {other} model.")
+                raise VoxgateError(
+                    f"A {hp.family.label} model has no such control: {option}. Drop it, or use a {other.label} model."
+                )
         if self.delay_ms is not None and self.delay_ms / TOKEN_MS not in DELAYS:
             raise VoxgateError(f"The model has no delay of {self.delay_ms} ms. Use 80 to 1200 in steps of 80, or 2400.")
         if self.prompt is not None and (self.translate or self.target_language):

@@ -64,7 +64,7 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
     request = Request(**given)
     model = runtime.load(gguf, request.device)
     request.validate(model.hp)
-    if form in ("srt", "vtt") and not model.hp.realtime:
+    if form in ("srt", "vtt") and not model.hp.family.streams:
         raise VoxgateError("A 2507 model has no timestamps. Use --format text or json, or a Realtime model.")
     live, status = request.stream and form == "text", 0
     for file in audio:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from voxgate.model.family import Family
 from voxgate.model.hparams import ADA_WIDTH, N_FFT, Hyperparameters, Stack
 
 EMBEDDING, HEAD = "dec.token_embd.weight", "dec.output.weight"
@@ -45,8 +46,8 @@ def _layer(
         yield Entry(f"{name}.bias", f"{hf}.bias", f"{native}.bias", shape[:1], Role.FLOAT, rope_head=rope_head)
 
 
-def _block(stack: Stack, encoder: bool, realtime: bool) -> Iterator[Entry]:
-    whisper = encoder and not realtime
+def _block(stack: Stack, encoder: bool, family: Family) -> Iterator[Entry]:
+    whisper = encoder and family.whisper_encoder
     width, queries, keys = stack.width, stack.heads * stack.head_dim, stack.kv_heads * stack.head_dim
     rope = stack.head_dim if stack.rope_theta else 0
     before, after = (
@@ -66,14 +67,14 @@ def _block(stack: Stack, encoder: bool, realtime: bool) -> Iterator[Entry]:
         yield from _layer(("ffn.gate", "mlp.gate_proj", "feed_forward.w1"), stack.ffn, width)
         yield from _layer(("ffn.up", "mlp.up_proj", "feed_forward.w3"), stack.ffn, width)
         yield from _layer(("ffn.down", "mlp.down_proj", "feed_forward.w2"), width, stack.ffn, bias=encoder)
-    if realtime and not encoder:
+    if family.streams and not encoder:
         yield from _layer(("ada.linear_1", "ada_rms_norm.linear1", "ada_rms_norm_t_cond.0"), ADA_WIDTH, width)
         yield from _layer(("ada.linear_2", "ada_rms_norm.linear2", "ada_rms_norm_t_cond.2"), width, ADA_WIDTH)
 
 
 def _blocks(hp: Hyperparameters, side: str, hf: str, native: str) -> Iterator[tuple[str, Iterator[Entry]]]:
     stack = hp.encoder if side == "enc" else hp.decoder
-    block = list(_block(stack, side == "enc", hp.realtime))
+    block = list(_block(stack, side == "enc", hp.family))
     for n in range(stack.layers):
         yield (
             f"{side}.block.{n}.out",
@@ -91,23 +92,24 @@ def _blocks(hp: Hyperparameters, side: str, hf: str, native: str) -> Iterator[tu
 
 def _by_gate(hp: Hyperparameters) -> Iterator[tuple[str, Iterator[Entry] | list[Entry]]]:
     audio, text = hp.encoder.width, hp.decoder.width
-    root = "mm_streams_embeddings.embedding_module." if hp.realtime else "mm_whisper_embeddings."
+    whisper = hp.family.whisper_encoder
+    root = "mm_streams_embeddings.embedding_module." if hp.family.streams else "mm_whisper_embeddings."
     tower = f"{root}whisper_encoder.transformer."
 
     yield "enc.mel.in", [Entry(FILTERBANK, None, None, (hp.mels, N_FFT // 2 + 1), Role.FLOAT)]
     yield "enc.mel.in", [Entry(WINDOW, None, None, (N_FFT,), Role.FLOAT)]
-    stem, hf_stem, leaf = ("enc.embedder.out", "embedder.", ".conv") if hp.realtime else ("enc.block.0.out", "", "")
+    stem, hf_stem, leaf = ("enc.block.0.out", "", "") if whisper else ("enc.embedder.out", "embedder.", ".conv")
     for n, inputs in enumerate((hp.mels, audio)):
         names = (f"enc.conv.{n}", f"audio_tower.{hf_stem}conv{n + 1}", f"{root}whisper_encoder.conv_layers.{n}{leaf}")
         yield stem, _layer(names, audio, inputs, 3, role=Role.CONV, bias=True)
-    if not hp.realtime:
+    if whisper:
         yield (
             stem,
             [Entry(POSITIONS, "audio_tower.embed_positions.weight", None, (hp.encoder.positions, audio), Role.FLOAT)],
         )
     yield from _blocks(hp, "enc", "audio_tower.", tower)
-    norm, hf_norm = ("final_norm", "norm") if hp.realtime else ("ln_post", "layer_norm")
-    yield "enc.out", _layer((f"enc.{norm}", f"audio_tower.{hf_norm}", f"{tower}norm"), audio, bias=not hp.realtime)
+    norm, hf_norm = ("ln_post", "layer_norm") if whisper else ("final_norm", "norm")
+    yield "enc.out", _layer((f"enc.{norm}", f"audio_tower.{hf_norm}", f"{tower}norm"), audio, bias=whisper)
 
     for n, inputs in enumerate((hp.stacked_width, text), 1):
         names = (
@@ -119,11 +121,11 @@ def _by_gate(hp: Hyperparameters) -> Iterator[tuple[str, Iterator[Entry] | list[
 
     names = ("dec.token_embd", "language_model.model.embed_tokens", f"{root}tok_embeddings")
     yield "dec.token_emb", _layer(names, hp.vocab, text, role=Role.EMBEDDING)
-    if hp.realtime:
+    if hp.family.streams:
         yield "dec.block.0.out", [Entry(TIME_FREQUENCIES, None, None, (text // 2,), Role.FLOAT)]
     yield from _blocks(hp, "dec", "language_model.model.", "")
     yield "dec.out_before_head", _layer(("dec.output_norm", "language_model.model.norm", "norm"), text)
-    if not hp.realtime:
+    if not hp.family.tied_head:
         yield "dec.logits_raw", [Entry(HEAD, HF_HEAD, NATIVE_HEAD, (hp.vocab, text), Role.LINEAR)]
 
 

@@ -25,7 +25,7 @@ def step_of(gate: str) -> int | None:
 def activation_gates(hp: Hyperparameters) -> list[str]:
     return [
         MEL,
-        *(["enc.embedder.out"] if hp.realtime else []),
+        *(["enc.embedder.out"] if hp.family.streams else []),
         *(f"enc.block.{n}.out" for n in range(hp.encoder.layers)),
         "enc.out",
         "proj.out",

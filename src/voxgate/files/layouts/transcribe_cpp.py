@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from voxgate.errors import VoxgateError
 from voxgate.files import ggml
 from voxgate.files.gguf_file import GgufFile, Strings
+from voxgate.files.layouts.transcribe_cpp_keys import from_keys
 from voxgate.model.catalog import Role, catalog
+from voxgate.model.family import FAMILIES
 from voxgate.model.gates import MEL, PROMPT
-from voxgate.model.hparams import CHUNKED, REALTIME, Hyperparameters, from_keys
+from voxgate.model.hparams import Hyperparameters
 from voxgate.model.vocabulary import CONTROL_TOKENS
 
 FORMAT_VERSION = 1
@@ -30,7 +32,7 @@ def require_voxtral(file: GgufFile) -> None:
     architecture, version = str(file.keys.get("general.architecture")), file.keys.get(VERSION_KEY, 0)
     if type(version) is not int or version > FORMAT_VERSION:
         raise VoxgateError(f"{file.path} has voxgate format {version}, and this is {FORMAT_VERSION}. Upgrade voxgate.")
-    if architecture in (CHUNKED, REALTIME) and any(key.startswith("stt.") for key in file.keys):
+    if architecture in FAMILIES and any(key.startswith("stt.") for key in file.keys):
         return
     if architecture.startswith("voxtral"):
         kind = "a Voxtral GGUF in another layout, such as CrispASR's"
