@@ -149,7 +149,7 @@ def _check_tensors(file: GgufFile, entries: list[Entry], checkpoint: Checkpoint 
             if digests and digests[name] != hasher.hexdigest():
                 faults[name] = faults[name] or "does not match its digest: the file changed after it was written"
             if faults[name]:
-                result.findings.append(Finding(entry.gate, f"tensor {name} {faults[name]}"))
+                result.findings.append(Finding(entry.gate, f"tensor {name} {faults[name]}", name))
             elif sums[0]:
                 result.rounded[name] = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
             hasher.reset()

@@ -10,10 +10,11 @@ from voxgate.audio import load_audio
 from voxgate.files.dumps import REFERENCE, DumpWriter
 from voxgate.model import gates
 from voxgate.model.hparams import SAMPLE_RATE
-from voxgate.parity.check import DECODED_TOKENS, MAX_SECONDS
-from voxgate.parity.reference.model import ALL_LOGITS, AUDIO, SAMPLES, Reference
-from voxgate.parity.reference.search import greedy
-from voxgate.parity.reference.trace import Trace
+from voxgate.parity.check import MAX_SECONDS
+from voxgate.parity.engines.engine import DECODED_TOKENS
+from voxgate.parity.judging.search import greedy
+from voxgate.parity.judging.trace import Trace
+from voxgate.parity.reference.model import ALL_LOGITS, SAMPLES, Reference
 from voxgate.request import Request
 from voxgate.support import cache
 from voxgate.support.devices import prepare_device
@@ -31,12 +32,13 @@ def export_reference(
         case = Reference(checkpoint.files, hp, request.device).case(samples, request)
         trace = Trace(case, cache.digest_files(checkpoint.files.all()))
         count = case.audio_tokens - len(case.prompt) if hp.family.streams else request.max_tokens or DECODED_TOKENS
-        tokens = greedy(case, trace[AUDIO], count)
+        tokens = greedy(case, trace[gates.PROJECTED], count)
         steps = gates.DEFAULT_STEPS[: len(tokens)]
-        trace.decode(case.prompt + tokens, steps)
-        for gate in gates.activation_gates(hp):
-            prompt_only = gate.startswith("dec") and not hp.family.streams
-            writer.append(gate, trace[gate][: len(case.prompt) if prompt_only else None].cpu().numpy())
+        trace.decode(tokens, steps)
+        for gate in gates.Graph(hp):
+            if gate.is_activation:
+                prompt_only = gate.axis is gates.Axis.POSITION and not hp.family.streams
+                writer.append(gate.name, trace[gate.name][: len(case.prompt) if prompt_only else None].cpu().numpy())
         for step, logits in zip(steps, trace[ALL_LOGITS].cpu().numpy(), strict=True):
             for streamed in {False, request.stream}:
                 writer.append(gates.logits_gate(step, streamed), logits)

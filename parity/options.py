@@ -7,10 +7,11 @@ from pathlib import Path
 
 from voxgate.api import Build
 from voxgate.errors import VoxgateError
+from voxgate.parity.arithmetic import Arithmetic
+from voxgate.parity.report.result import Report
 from voxgate.request import Request
 
 ENGINES = ("runtime", "transcribe-cpp")
-ARITHMETICS = ("f32", "ggml", "f16", "bf16")
 
 
 def _flags(options: "Options | Build | Request") -> Iterator[str]:
@@ -42,16 +43,17 @@ class Options:
     tolerances: Path | None = None
     gate: Sequence[str] = ()
     screen: bool = True
+    allow: Sequence[str] = ()
 
     @property
     def chooses_types(self) -> bool:
         return self.build.type.lower() != "auto" or bool(self.build.type_for)
 
     def validate(self) -> None:
-        if self.engine not in ENGINES or self.arithmetic not in (None, *ARITHMETICS):
-            raise VoxgateError(
-                f"--engine takes {' or '.join(ENGINES)}, and --arithmetic one of {', '.join(ARITHMETICS)}."
-            )
+        if self.engine not in ENGINES:
+            raise VoxgateError(f"--engine takes {' or '.join(ENGINES)}.")
+        if self.arithmetic is not None:
+            Arithmetic.parse(self.arithmetic)
         if self.gguf and self.chooses_types:
             raise VoxgateError("--gguf names a finished file, so it cannot go with --type or --type-for.")
         if self.candidate and self.engine != "runtime":
@@ -61,3 +63,7 @@ class Options:
 
     def command(self) -> str:
         return shlex.join(["voxgate", "check", str(self.source), *_flags(self)])
+
+    def report(self) -> Report:
+        """With nothing found yet."""
+        return Report(str(self.source), str(self.candidate or self.engine), self.command())

@@ -23,7 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--vox-{name}", type=int, metavar="N")
     for name in _FLAGS.split():
         group.addoption(f"--vox-{name}", action="store_true")
-    group.addoption("--vox-gate", action="append", default=[], metavar="PATTERN")
+    for name in ("gate", "allow"):
+        group.addoption(f"--vox-{name}", action="append", default=[], metavar="PATTERN")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,7 +1,8 @@
 """Every gate as a pytest item, for a matrix of models, types and clips. Each cell of it is checked once."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import fields, replace
 from itertools import product
 from pathlib import Path
@@ -14,7 +15,6 @@ from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model import gates
 from voxgate.parity.check import check
-from voxgate.parity.judging.reader import matches
 from voxgate.parity.options import Options
 from voxgate.parity.report.data import verdict_text
 from voxgate.parity.report.result import Status
@@ -33,7 +33,7 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
     }
     request = Request(**{field.name: given[field.name] for field in fields(Request) if field.name in given})
     paths: dict[str, Any] = {name: Path(given[name]) for name in ("gguf", "candidate", "tolerances") if name in given}
-    rest = {name: given[name] for name in ("engine", "arithmetic", "gate") if name in given}
+    rest = {name: given[name] for name in ("engine", "arithmetic", "gate", "allow") if name in given}
     if paths.keys() - {"tolerances"} and "model" not in given:
         raise VoxgateError("--vox-gguf and --vox-candidate need --vox-model, to say what to compare with.")
     if "candidate" in given and len(given.get("audio", ())) != 1:
@@ -55,8 +55,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     items = []
     try:
         for label, options in _cells(metafunc.config):
-            names = gates.gate_names(api.open_checkpoint(options.source, options.build).hp, options.request.stream)
-            selected = [name for name in names if any(matches(name, pattern) for pattern in options.gate or ["*"])]
+            graph = gates.Graph(api.open_checkpoint(options.source, options.build).hp, options.request.stream)
+            selected = [gate.name for gate in graph if any(map(gate.matches, options.gate or ["*"]))]
             group = pytest.mark.xdist_group(cache.digest(options)[:8])
             items += [pytest.param(options, gate, id=f"{label}-{gate}", marks=group) for gate in (*selected, VERDICT)]
     except VoxgateError as error:
@@ -76,8 +76,17 @@ def _outcomes(options: Options) -> dict[str, tuple[str, str]]:
         for result in report.gates
         if result.status is not Status.ABSENT
     }
-    wrong = dict.fromkeys([report.first_failure or VERDICT, VERDICT, *(f.gate for f in report.findings)], verdict)
-    return outcomes | wrong | {"": (Status.ABSENT, "the port did not dump it") if report.passed else verdict}
+    at_fault = dict.fromkeys([VERDICT, *(fault.gate for fault in report.faults)], verdict)
+    return outcomes | at_fault | {"": (Status.ABSENT, "the port did not dump it") if report.passed else verdict}
+
+
+def _was_asked_for(gate: str, options: Options, compared: Collection[str], request: pytest.FixtureRequest) -> bool:
+    """Whether to skip this gate would let a selection pass that compared nothing, or one of its words."""
+    cells = (getattr(item, "callspec", None) for item in request.session.items)
+    selected = [cell.params["gate"] for cell in cells if cell and cell.params.get("options") == options]
+    words = [word for word in re.findall(r"[^\s()]+", request.config.option.keyword.lower()) if word in gate]
+    unanswered = [word for word in words if not any(word in name for name in compared)]
+    return bool(set(unanswered) - {"and", "or", "not"}) or not set(selected) & set(compared)
 
 
 @pytest.fixture(scope="session")
@@ -89,14 +98,14 @@ def shared(tmp_path_factory: pytest.TempPathFactory, request: pytest.FixtureRequ
     return folder
 
 
-def test_gate(options: Options, gate: str, shared: Path) -> None:
+def test_gate(options: Options, gate: str, shared: Path, request: pytest.FixtureRequest) -> None:
     stored = shared / f"{cache.digest(options)}.json"
     with cache.lock(str(stored)):
         if not stored.exists():
             stored.write_text(json.dumps(_outcomes(options)))
     outcomes = json.loads(stored.read_text())
     status, message = outcomes.get(gate, outcomes[""])
-    if status in (Status.ABSENT, Status.UNDECIDED):
+    if status == Status.ABSENT and not _was_asked_for(gate, options, outcomes, request):
         pytest.skip(message)
     if status != Status.PASS:
         pytest.fail(message, pytrace=False)

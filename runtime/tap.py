@@ -20,8 +20,9 @@ class Tap:
         self.step = 0
 
     def hooks(self) -> Iterator[tuple[str, Callable[..., None]]]:
-        for gate in gates.activation_gates(self.model.hp):
-            yield gate.removesuffix(".out").removesuffix(".in"), partial(self._activation, gate)
+        for gate in gates.Graph(self.model.hp):
+            if gate.is_activation:
+                yield gate.name.removesuffix(".out").removesuffix(".in"), partial(self._activation, gate.name)
         yield gates.LOGITS, self._logits
 
     def _activation(self, gate: str, module: object, inputs: object, output: Tensor) -> None:

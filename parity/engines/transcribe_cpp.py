@@ -1,8 +1,9 @@
-"""The adapter for transcribe.cpp. All of that engine's quirks live here."""
+"""transcribe.cpp as the port. All of that engine's quirks live here."""
 
 import json
 import math
 import os
+import platform
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,12 +14,13 @@ import torch
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import STREAM_LOGITS
-from voxgate.model.hparams import DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES, Hyperparameters
-from voxgate.parity.judging.reader import Candidate
+from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
+from voxgate.model.hparams import DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
+from voxgate.parity.arithmetic import Arithmetic, Rounding
+from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job
 from voxgate.request import Request
 
-WRITER = "cpp"  # `source.kind` in its sidecars
+_SIDECAR_KEYS = {"name", "stage", "shape", "dtype", "layout", "min", "max", "mean", "source"}
 _OFFLINE_DELAY_MS = 2400  # whatever the file says
 
 
@@ -30,18 +32,43 @@ class _EngineDump(Dump):
     def read(self, gate: str) -> np.ndarray:
         array = super().read(gate)
         # When it streams, it lists this shape backwards, though the data is in order.
-        backwards = gate == "proj.out" and STREAM_LOGITS in self and array.shape[:-1] == (self._width,)
+        backwards = gate == PROJECTED and STREAM_LOGITS in self and array.shape[:-1] == (self._width,)
         return array.reshape(-1, self._width) if backwards else array
 
 
-def adapt(folder: Path, hp: Hyperparameters, samples: np.ndarray, request: Request) -> Candidate:
-    """A folder that the engine dumped, with the delay that its length shows."""
-    dump = _EngineDump(folder, hp.decoder.width)
-    if hp.family.streams and request.delay_ms is None and (raw := folder / "proj.out.f32").exists():
-        unpadded = LEFT_PAD_TOKENS + math.ceil(len(samples) / TOKEN_SAMPLES) + RIGHT_PAD_TOKENS
-        if (delay := raw.stat().st_size // (4 * hp.decoder.width) - unpadded) in DELAYS:
-            request = replace(request, delay_ms=delay * TOKEN_MS)
-    return Candidate(dump, request, "ggml", dumps_a_second_pass=hp.family.streams)
+def wrote(dump: Dump) -> bool:
+    """Any C++ port might call itself `cpp`, so every sidecar must have all of this engine's keys."""
+    sidecars = [sidecar for name in dump.names - {TEXT} if (sidecar := dump.sidecar(name))]
+    own = [sidecar.keys() == _SIDECAR_KEYS and sidecar["source"] == {"kind": "cpp"} for sidecar in sidecars]
+    return bool(own) and all(own)
+
+
+def _delay_ms(folder: Path, job: Job) -> int | None:
+    """The delay that the dump's length shows."""
+    if not (raw := folder / f"{PROJECTED}.f32").exists():
+        return None
+    unpadded = LEFT_PAD_TOKENS + math.ceil(len(job.samples) / TOKEN_SAMPLES) + RIGHT_PAD_TOKENS
+    delay = raw.stat().st_size // (4 * job.hp.decoder.width) - unpadded
+    return delay * TOKEN_MS if delay in DELAYS else None
+
+
+def adapt(folder: Path, job: Job, rounding: Rounding = Rounding.GGML) -> Candidate:
+    """A folder that the engine dumped."""
+    request, streams, notes = job.request, job.hp.family.streams, []
+    if streams and request.delay_ms is None:
+        request = replace(request, delay_ms=_delay_ms(folder, job))
+    if request.delay(job.hp) != job.request.delay(job.hp):
+        notes.append(f"The engine chose a delay of {request.delay_ms} ms, and was judged at that.")
+    return Candidate(
+        _EngineDump(folder, job.hp.decoder.width),
+        request,
+        Arithmetic(rounding, rounding),
+        "transcribe.cpp's own",
+        tuple(notes),
+        logits_chose_tokens=request.stream or not streams,
+        prints_unnamed_controls=not streams,
+        text_tokens=None if streams else request.max_tokens or DECODED_TOKENS,
+    )
 
 
 def _run_options(request: Request) -> dict[str, object]:
@@ -52,28 +79,32 @@ def _run_options(request: Request) -> dict[str, object]:
     return {"language": request.language, "spec_k_drafts": 0}  # drafts would round differently from the dumped pass
 
 
-def run(gguf: Path, hp: Hyperparameters, samples: np.ndarray, request: Request, folder: Path) -> Candidate:
-    if hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
-        raise VoxgateError(
-            f"Offline, transcribe.cpp always uses a delay of {_OFFLINE_DELAY_MS} ms. Add --stream for another."
+class TranscribeCpp:
+    def run(self, job: Job, folder: Path) -> Candidate:
+        request = job.request
+        if job.hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
+            raise VoxgateError(
+                f"Offline, transcribe.cpp always uses a delay of {_OFFLINE_DELAY_MS} ms. Add --stream for another."
+            )
+        job.samples.tofile(folder / ".samples")
+        orders = {
+            "gguf": str(job.gguf),
+            "samples": str(folder / ".samples"),
+            "threads": torch.get_num_threads(),
+            "feed": request.feed_samples if request.stream else None,
+            "delay": request.delay(job.hp),
+            "tokens": None if job.hp.family.streams else request.max_tokens or DECODED_TOKENS,
+            "run": _run_options(request),
+        }
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", f"{__name__}_worker", json.dumps(orders)],
+            env=os.environ | {"TRANSCRIBE_DUMP_DIR": str(folder), "TRANSCRIBE_NO_REPETITION_GUARD": "1"},
+            capture_output=True,
+            text=True,
+            errors="replace",
         )
-    samples.tofile(folder / ".samples")
-    job = {
-        "gguf": str(gguf),
-        "samples": str(folder / ".samples"),
-        "threads": torch.get_num_threads(),
-        "feed": request.feed_samples if request.stream else None,
-        "delay": request.delay(hp),
-        "run": _run_options(request),
-    }
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "voxgate.parity.engines.transcribe_cpp_worker", json.dumps(job)],
-        env=os.environ | {"TRANSCRIBE_DUMP_DIR": str(folder), "TRANSCRIBE_NO_REPETITION_GUARD": "1"},
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode:
-        last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise VoxgateError(f"transcribe.cpp could not run {gguf}: {last}")
-    return adapt(folder, hp, samples, request)
+        if done.returncode:
+            last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+            raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")
+        on_arm = platform.machine().lower() in ("aarch64", "arm64")
+        return adapt(folder, job, Rounding.GGML_ARM if on_arm else Rounding.GGML)

@@ -1,58 +1,39 @@
 """The faults that voxgate can name by replaying them. Most leave a plausible transcript."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from voxgate.model.family import CHUNKED, REALTIME, Family
-from voxgate.model.gates import MEL
+from voxgate.model.gates import ENCODED, FUSED, HIDDEN, MEL, PROJECTED, STEM, Side
 from voxgate.model.hparams import FRAMES_PER_TOKEN
+from voxgate.parity.arithmetic import Rounding
+from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.reference import patches as p
-from voxgate.parity.reference.model import ALL_LOGITS, AUDIO, HIDDEN, STEM, Case
-from voxgate.parity.reference.stage import Patch, Stage
+from voxgate.parity.reference.model import ALL_LOGITS, WHISPER_STEM
+from voxgate.parity.reference.stage import Stage
 from voxgate.parity.reference.weights import EMBEDDING
 
 
-@dataclass(frozen=True)
-class Fault:
-    id: str
-    remedy: str
-    stages: str = ""  # patterns of the gates that it changes
-    forms: tuple[p.MakePatch, ...] = ()  # the ways in which ports have made it
-    family: Family | None = None
-    needs: str = "any clip"
-
-    def reaches(self, case: Case, stage: Stage) -> bool:
-        return self.family in (None, case.hp.family) and any(fnmatchcase(stage.gate, at) for at in self.stages.split())
+def _fault(stages: str, id: str, remedy: str, *patches: p.MakePatch, **more: Any) -> KnownFault:
+    return KnownFault(id, remedy, stages, patches, **more)
 
 
-@dataclass(frozen=True)
-class Form:
-    fault: Fault
-    make: p.MakePatch
-
-    def __call__(self, case: Case, stage: Stage) -> list[Patch]:
-        return [self.make(case, stage)] if self.fault.reaches(case, stage) else []
-
-
-def _fault(
-    stages: str, id: str, remedy: str, *forms: p.MakePatch, family: Family | None = None, needs: str = "any clip"
-) -> Fault:
-    return Fault(id, remedy, stages, forms, family, needs)
+def _by_token(frames: torch.Tensor) -> torch.Tensor:
+    return frames.unfold(0, FRAMES_PER_TOKEN, FRAMES_PER_TOKEN).mT
 
 
 _TANH_GELU, _EXACT_GELU = (
     p.arguments(F.gelu, approximate="tanh"),
     "Use the exact GELU (erf), not the tanh approximation.",
 )
-_STEMS, _FUSION, _DECODER = f"{STEM} enc.embedder.out", "dec.audio_injected", "dec.block.*"
+_STEMS, _DECODER = f"{WHISPER_STEM} {STEM}", "dec.block.*"
 
 
 # fmt: off
-def _frontend() -> Iterator[Fault]:
+def _frontend() -> Iterator[KnownFault]:
     yield _fault(MEL, "mel-window-symmetric", "Use the periodic Hann window in frontend.window.",
                  p.arguments(torch.hann_window, periodic=False))
     yield _fault(MEL, "mel-fft-512", "Use a true 400-point FFT; padding to 512 moves every bin.",
@@ -77,20 +58,23 @@ def _frontend() -> Iterator[Fault]:
                  p.around(lambda case, run, samples: run(samples).reshape(case.hp.mels, -1).T))
 
 
-def _stem() -> Iterator[Fault]:
-    table = "embed_positions.weight"
+def _stem() -> Iterator[KnownFault]:
+    added, table = WHISPER_STEM, "embed_positions.weight"
     yield _fault(_STEMS, "stem-gelu-tanh", _EXACT_GELU, _TANH_GELU)
     yield _fault(_STEMS, "stem-padded-both-sides", "Pad the convolutions on the left only: two frames, then one.",
                  p.call(F.pad, lambda pad, x, *_, **__: pad(x, (1, 1))), family=REALTIME)
-    yield _fault(STEM, "enc-positions-missing", "Add enc.pos_emb.weight after the stem.",
+    yield _fault(added, "enc-positions-missing", "Add enc.pos_emb.weight after the stem.",
                  p.weights(torch.zeros_like, table))
-    yield _fault(STEM, "enc-positions-interleaved", "Read enc.pos_emb.weight: all sines come first, then all cosines.",
+    yield _fault(added, "enc-positions-interleaved", "Read enc.pos_emb.weight: all sines come first, then all cosines.",
                  p.weights(lambda rows: rows.unflatten(1, (2, -1)).mT.flatten(1), table))
-    yield _fault(STEM, "enc-positions-misspaced", "Read enc.pos_emb.weight: its exponents divide by width / 2 - 1.",
+    yield _fault(added, "enc-positions-misspaced", "Read enc.pos_emb.weight: its exponents divide by width / 2 - 1.",
                  p.weights(p.respaced_positions, table))
+    yield _fault(added, "enc-positions-16-bit", "Keep enc.pos_emb.weight in float32, as it is stored.",
+                 p.weights(lambda rows: rows.half().float(), table),
+                 p.weights(lambda rows: rows.bfloat16().float(), table), right_in=(Rounding.F16, Rounding.BF16))
 
 
-def _stack(side: str, last_norm: str, rotary_in: Family | None) -> Iterator[Fault]:
+def _stack(side: str, last_norm: str, rotary_in: Family | None) -> Iterator[KnownFault]:
     blocks, crossing = f"{side}.block.*", f"a clip longer than the {side}oder's window"
     yield _fault(f"{blocks} {last_norm}", f"{side}-norm-eps", "Use the model's norm epsilon, not 1e-6.",
                  p.attributes(eps=lambda _: 1e-6, variance_epsilon=lambda _: 1e-6))
@@ -123,23 +107,24 @@ def _stack(side: str, last_norm: str, rotary_in: Family | None) -> Iterator[Faul
                  p.mask(lambda q, k, window: (k <= q) & (k // window == q // window)), family=REALTIME, needs=crossing)
 
 
-def _encoder() -> Iterator[Fault]:
+def _encoder() -> Iterator[KnownFault]:
     biases = [["q_proj"], ["v_proj"], ["o_proj", "out_proj"], ["fc1"], ["fc2", "down_proj"]]
     yield _fault("enc.block.*", "enc-gelu-tanh", _EXACT_GELU, _TANH_GELU, family=CHUNKED)
     yield _fault("enc.block.*", "enc-bias-dropped", "Add every bias: q, v, the attention output and the FFN.",
                  *(p.weights(torch.zeros_like, *(f"{layer}.bias" for layer in layers)) for layers in biases))
-    yield _fault(AUDIO, "proj-gelu-tanh", _EXACT_GELU, _TANH_GELU)
-    yield _fault(AUDIO, "proj-frame-order", "Join four frames end to end, the earliest first.",
-                 p.around(lambda _, run, x: run(x.unflatten(0, (-1, FRAMES_PER_TOKEN)).flip(1))),
-                 p.around(lambda _, run, x: run(x.unflatten(0, (-1, FRAMES_PER_TOKEN)).mT)))
+    yield _fault(PROJECTED, "proj-gelu-tanh", _EXACT_GELU, _TANH_GELU)
+    yield _fault(PROJECTED, "proj-frame-order", "Join four frames end to end, the earliest first.",
+                 p.around(lambda _, run, x: run(_by_token(x).flip(1).reshape(-1, x.shape[1]))),
+                 p.around(lambda _, run, x: run(_by_token(x).mT.reshape(-1, x.shape[1]))))
 
 
-def _decoder() -> Iterator[Fault]:
-    yield _fault(_FUSION, "audio-rounded-to-bf16", "Keep the audio embeddings in float32 when they join the tokens.",
-                 p.around(lambda _, run, embedded, audio, ids: run(embedded, audio.bfloat16().float(), ids)))
-    yield _fault(_FUSION, "audio-spliced", "Add the audio to each token's embedding; do not replace it.",
+def _decoder() -> Iterator[KnownFault]:
+    yield _fault(FUSED, "audio-rounded-to-bf16", "Keep the audio embeddings in float32 when they join the tokens.",
+                 p.around(lambda _, run, embedded, audio, ids: run(embedded, audio.bfloat16().float(), ids)),
+                 right_in=(Rounding.BF16,))
+    yield _fault(FUSED, "audio-spliced", "Add the audio to each token's embedding; do not replace it.",
                  p.around(lambda _, run, embedded, audio, ids: run(0 * embedded, audio, ids)), family=REALTIME)
-    yield _fault(_FUSION, "audio-in-prefill-only", "Add the next audio embedding at every decoding step too.",
+    yield _fault(FUSED, "audio-in-prefill-only", "Add the next audio embedding at every decoding step too.",
                  p.around(p.audio_in_prompt_only), family=REALTIME)
     yield _fault(_DECODER, "dec-kv-heads-tiled", "Query head h reads KV head h // group, not h % kv_heads.",
                  p.tiled_kv_heads)
@@ -158,9 +143,16 @@ def _decoder() -> Iterator[Fault]:
 REPLAYED = [
     *_frontend(),
     *_stem(),
-    *_stack("enc", "enc.out", rotary_in=REALTIME),
+    *_stack("enc", ENCODED, rotary_in=REALTIME),
     *_encoder(),
     *_stack("dec", HIDDEN, rotary_in=None),
     *_decoder(),
 ]
-FORMS = [Form(fault, make) for fault in REPLAYED for make in fault.forms]
+FORMS = [form for fault in REPLAYED for form in fault.forms]
+SKIPPED = {side: KnownFault(f"{side}-block-skipped", "Run every block.", f"{side}.block.*") for side in Side}
+_NOTHING_DONE = p.around(lambda _, run, x: x)
+
+
+def skipping(block: Stage) -> Form:
+    """Its value is the block's number."""
+    return Form(SKIPPED[block.side], _NOTHING_DONE, block.block, frozenset([block.gate]))

@@ -1,130 +1,151 @@
-"""Name the cause of a failed gate, and screen passing gates for faults below their noise."""
+"""The third step: a cause for each wrong gate, in execution order, with what earlier gates showed taken as known."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import combinations
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from torch import Tensor
+from voxgate.model.gates import Side
+from voxgate.parity.faults import hints
+from voxgate.parity.faults.explaining import Cause, Explainer, Explanation
+from voxgate.parity.faults.forms import Form, KnownFault
+from voxgate.parity.faults.symptoms import COARSER
+from voxgate.parity.judging import blame
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.blame import Outcome
+from voxgate.parity.judging.choices import weigh
+from voxgate.parity.judging.grading import grade_all
+from voxgate.parity.judging.head import could_come_from_the_head
+from voxgate.parity.judging.measuring import Measured
+from voxgate.parity.judging.scene import Subject
+from voxgate.parity.report.result import Fault, GateResult, Status
 
-from voxgate.parity.faults import evidence
-from voxgate.parity.faults.catalogue import FORMS, Form
-from voxgate.parity.faults.evidence import Sample, estimate
-from voxgate.parity.faults.replay import Segment, Variation, combined
-from voxgate.parity.judging import distances
-from voxgate.parity.judging.imitation import imitation, imitations_needed
-from voxgate.parity.reference.model import Case
-from voxgate.parity.report.result import Screened
-
-_NOISE_SAMPLES = 6
-_SCREENED_BLOCKS = 4  # of each stack
-_SAMPLED_ROWS = 4096
-_NOISE_SLACK = 1.5
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Some rows of a candidate's gate, beside the reference's recomputation of them."""
-
-    gate: str
-    found: Tensor
-    clean: Tensor
-    imitations: list[Tensor]
-    segment: Segment
-    first: int = 0  # the row of the segment's output at which these start
+_SEARCHES_IN_VAIN = 3  # in one stack, after which its other blocks are only replayed with the faults already named
 
 
 @dataclass(frozen=True)
-class Explanation:
-    causes: list[str]
-    first_row: int | None
-
-
 class Diagnosis:
-    def __init__(self, case: Case, arithmetic: str) -> None:
-        self.case, self.arithmetic = case, arithmetic
-        self._samples: list[Sample] = []
-        self._blocks_screened: Counter[str] = Counter()
+    outcomes: dict[str, Outcome]
+    explained: dict[str, Assumptions]  # under which each gate holds, if any do
+    known: Assumptions  # all that the port was shown to do
 
-    def _rounding(self, seeds: range) -> list[Variation]:
-        return [partial(imitation, self.arithmetic, seed) for seed in seeds]
 
-    def _forms(self, segment: Segment) -> list[Form]:
-        return [form for form in FORMS if any(form.fault.reaches(self.case, stage) for stage in segment.stages)]
+def named(result: GateResult, cause: Cause) -> Fault:
+    remedy = " Or: ".join(fault.remedy for fault in cause.suspects)
+    first_row = result.first_row if cause.first_row is None else cause.first_row
+    ids = tuple(fault.id for fault in cause.suspects)
+    return Fault(result.name, result.message, ids, remedy, first_row, cause.form.value)
 
-    def _sample(self, at: Comparison, forms: Sequence[Form]) -> Sample:
-        stride = len(at.found) // _SAMPLED_ROWS + 1
-        more = self._rounding(range(len(at.imitations), _NOISE_SAMPLES))
-        outputs = at.segment.replay(self.case, [*more, *forms], slice(at.first, at.first + len(at.found), stride))
-        noises = [rows[::stride] for rows in at.imitations] + outputs[: len(more)]
-        faulty = dict(zip(forms, outputs[len(more) :], strict=True))
-        return Sample(at.gate, at.found[::stride], at.clean[::stride], noises, faulty)
 
-    def _replays_to_noise(self, at: Comparison, forms: Sequence[Form]) -> Tensor | None:
-        """The gate under these faults, if the candidate is no further from that than rounding explains."""
-        rounded = [combined(noise, *forms) for noise in self._rounding(range(imitations_needed(self.arithmetic)))]
-        faulty, *noisy = at.segment.replay(
-            self.case, [combined(*forms), *rounded], slice(at.first, at.first + len(at.found))
+def diagnose(measured: Measured, declared: Assumptions) -> Diagnosis:
+    return _Rounds(measured, declared).run()
+
+
+class _Rounds:
+    def __init__(self, measured: Measured, declared: Assumptions) -> None:
+        self.measured, self.scene, self.declared, self.known = measured, measured.scene, declared, declared
+        self.outcomes = {name: Outcome(found.result) for name, found in measured.gates.items()}
+        self.explained: dict[str, Assumptions] = {}
+        self.causes: dict[Form, Cause] = {}
+        self.seen_in: dict[Form, frozenset[str]] = {}  # the stages in which each was proved
+        self.unproved: dict[KnownFault, GateResult] = {}  # the first gate that each explained in part
+        self.searched_in_vain: Counter[Side] = Counter()
+
+    def run(self) -> Diagnosis:
+        for subject in self.measured.subjects:
+            if self.measured.holds(subject):
+                self.explained |= {gate.name: self.declared for gate in subject.gates}
+            else:
+                self.outcomes |= {outcome.result.name: outcome for outcome in self._outcomes(subject)}
+        return Diagnosis(self.outcomes, self.explained, self.known)
+
+    def _outcomes(self, subject: Subject) -> Iterator[Outcome]:
+        results = [self.measured.gates[gate.name].result for gate in subject.gates]
+        wrong = [result for result in results if result.wrong]
+        if spoilers := blame.spoilers(self.measured, subject, self.explained):
+            yield from (blame.inheriting(result, spoilers) for result in wrong)
+        elif not all(result.error for result in results):
+            yield from map(blame.failing, wrong)
+        elif (explanation := self._explain(subject, wrong)).proved:
+            yield from self._of_explained(subject, results, explanation)
+        else:
+            for form in explanation.assumed.forms:
+                self.unproved.setdefault(form.fault, wrong[0])
+            yield from (self._of_unexplained(subject, result) for result in wrong)
+
+    def _starts(self, subject: Subject) -> list[Assumptions]:
+        """With none of the faults named so far, with each wherever it could be, and with each only where it was."""
+        stages, plain = self.scene.segment(subject).stages, replace(self.known, forms=())
+        where_seen = [replace(form, only=self.seen_in[form]) for form in self.known.forms]
+        self.causes |= {local: self.causes[form] for local, form in zip(where_seen, self.known.forms, strict=True)}
+        starts = [plain]
+        for forms in (self.known.forms, where_seen):
+            reaching = [form for form in forms if any(form.reaches(self.scene.case, stage) for stage in stages)]
+            starts.append(plain.with_forms(*reaching))
+        return list(dict.fromkeys(starts))
+
+    def _explain(self, subject: Subject, wrong: list[GateResult]) -> Explanation:
+        error = max(result.error.rel_l2 for result in wrong if result.error)
+        explainer, starts = Explainer(self.scene, subject, error), self._starts(subject)
+        if explanation := explainer.by_known([start for start in starts if start != self.declared]):
+            return explanation
+        blocks = self.scene.segment(subject).blocks
+        # A search costs some forty replays of the segment, and a fault that no entry covers defeats it in every block.
+        if blocks and self.searched_in_vain[blocks[-1].side] >= (_SEARCHES_IN_VAIN if len(blocks) == 1 else 1):
+            return Explanation(self.declared, proved=False)
+        explanation = explainer.afresh(starts)
+        if blocks and not explanation.proved:
+            self.searched_in_vain[blocks[-1].side] += 1
+        return explanation
+
+    def _learn(self, subject: Subject, explanation: Explanation) -> None:
+        assumed, stages = explanation.assumed, self.scene.segment(subject).names
+        for cause in explanation.causes:
+            self.causes.setdefault(cause.form, cause)
+        for form in (self.causes[form].form for form in assumed.forms):
+            self.seen_in[form] = self.seen_in.get(form, frozenset()) | (stages & (form.only or stages))
+        self.known = replace(assumed, forms=tuple(self.seen_in))
+        self.explained |= {gate.name: assumed for gate in subject.gates}
+
+    def _of_explained(self, subject: Subject, results: list[GateResult], explanation: Explanation) -> Iterator[Outcome]:
+        assumed, segment = explanation.assumed, self.scene.segment(subject)
+        conventions = tuple(sorted(assumed.conventions - self.known.conventions, key=lambda one: one.id))
+        coarser = any(
+            assumed.arithmetic[stage.side] != self.declared.arithmetic[stage.side] for stage in segment.stages
         )
-        limits, left = distances.Limits.derive(faulty, noisy), distances.error(at.found, faulty)
-        float32_slack = min(distances.TENSOR_FLOOR, distances.error(at.clean, faulty).rel_l2 / 5)
-        return faulty if limits.allow(left) and left.rel_l2 <= max(_NOISE_SLACK * limits.noise, float32_slack) else None
-
-    def explain(self, at: Comparison) -> Explanation | None:
-        """The one or two known faults whose replay reproduces a failed gate."""
-        if not (forms := self._forms(at.segment)):
-            return None
-        samples = [self._sample(at, forms)]
-        estimates = {form: estimate(samples, {form: 1}) for form in forms}
-        likely = sorted((f for f in forms if 0.5 < estimates[f].share < 2), key=lambda f: -estimates[f].explained)[:4]
-        pairs = [pair for pair in combinations(likely, 2) if pair[0].fault != pair[1].fault]
-        for suspects in [*((form,) for form in likely[:2]), *pairs]:
-            others = {form: [other for other in suspects if other != form] for form in suspects}
-            if any(estimate(samples, {form: 1}, others[form]).verdict is not Screened.PRESENT for form in suspects):
+        is_news = bool(explanation.causes) or assumed.arithmetic != self.known.arithmetic
+        self._learn(subject, explanation)
+        replayed = grade_all(self.scene, subject, self.scene.compare(subject, assumed), assumed)
+        for result, again in zip(results, replayed, strict=True):
+            if not result.wrong:
                 continue
-            if (faulty := self._replays_to_noise(at, suspects)) is not None:
-                causes = [evidence.name(samples, form, forms, others[form]) for form in suspects]
-                # Rows before a fault's reach are recomputed to the last few bits.
-                touched = (distances.row_errors(faulty, at.clean) > 1e-6).nonzero()
-                return Explanation(causes, int(touched[0]) if len(touched) and len(faulty) > 1 else None)
-        return None
+            drift = {
+                name: getattr(result, name) for name in ("accumulated", "quantisation", "logits", "quantised_logits")
+            }
+            again = replace(again, **drift)
+            faults = [named(self.unproved.get(form.fault, result), self.causes[form]) for form in assumed.forms]
+            faults += [Fault(result.name, result.message, (COARSER.id,), COARSER.remedy)] * coarser
+            if not faults:
+                yield Outcome(again, conventions=conventions)
+            elif not is_news and (ancestors := blame.carried_through(self.measured, subject)):
+                yield replace(blame.inheriting(result, ancestors, again), faults=tuple(faults), conventions=conventions)
+            else:
+                yield Outcome(result, tuple(faults), (), again, conventions)
 
-    def screen(self, at: Comparison) -> bool:
-        """Gather evidence from a gate that passed, if it can settle an open question. Returns whether it did."""
-        side = at.gate[:3]
-        self._blocks_screened[side] += at.segment.blocks == 1
-        if at.segment.blocks > 1 or (at.segment.blocks and self._blocks_screened[side] > _SCREENED_BLOCKS):
+    def _of_unexplained(self, subject: Subject, result: GateResult) -> Outcome:
+        gate = self.scene.reader.graph[result.name]
+        if self._may_be_another_branch(subject, result):
+            message = "Too many near-ties to follow without the port's ids: dump `tokens`."
+            return Outcome(GateResult(result.name, Status.UNDECIDED, message))
+        hint = hints.for_unexplained(self.measured, subject, gate)
+        return blame.failing(replace(result, message=f"{result.message} {hint}".strip()))
+
+    def _may_be_another_branch(self, subject: Subject, result: GateResult) -> bool:
+        """Whether these logits may follow from tokens that the search had no room for."""
+        case, decoding, gate = self.scene.case, self.measured.decoding, self.scene.reader.graph[result.name]
+        if gate.step is None or gate.step <= decoding.sure_steps:
             return False
-        tried = {form for sample in self._samples for form in sample.tried}
-        forms = [
-            form
-            for form in self._forms(at.segment)
-            if form not in tried
-            or estimate(self._samples, {form: 1}).verdict in (Screened.CANNOT_TELL, Screened.PRESENT)
-        ]
-        if forms:
-            self._samples.append(self._sample(at, forms))
-        return bool(forms)
-
-    def screened(self) -> tuple[dict[str, Screened], dict[str, list[str]]]:
-        """The verdict on each screened fault, and the present ones by the first gate that shows them."""
-        samples = self._samples
-        forms = [form for form in FORMS if any(form in sample.tried for sample in samples)]
-        known: list[Form] = []
-        by_gate: dict[str, list[str]] = {}
-        while True:
-            estimates = {form: estimate(samples, {form: 1}, known) for form in forms if form not in known}
-            present = [form for form, found in estimates.items() if found.verdict is Screened.PRESENT]
-            if not present:
-                break
-            best = max(present, key=lambda form: estimates[form].explained)
-            alone = {sample.gate: estimate([sample], {best: 1}, known) for sample in samples}
-            gate = next(gate for gate, found in alone.items() if found.energy and found.share + 3 * found.spread > 0.5)
-            by_gate.setdefault(gate, []).append(evidence.name(samples, best, present, known))
-            known.append(best)
-        # A fault is absent only if each of its forms is.
-        caution = [Screened.NOT_EXERCISED, Screened.ABSENT, Screened.CANNOT_TELL]
-        ordered = sorted(estimates, key=lambda form: caution.index(estimates[form].verdict))
-        verdicts = {form.fault.id: estimates[form].verdict for form in ordered}
-        return verdicts | {form.fault.id: Screened.PRESENT for form in known}, by_gate
+        choices = weigh(case, self.declared, self.measured.hidden, decoding.fed[: gate.step])
+        if decoding.closest_dropped[gate.step] > max(choice.allowed for choice in choices):
+            return False
+        at = self.scene.compare(subject, self.declared).row(subject.gates.index(gate))
+        return could_come_from_the_head(case, at, at.limits)

@@ -12,13 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxgate.parity.faults.catalogue import Form
+from voxgate.parity.faults.forms import Form, KnownFault
+from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
+from voxgate.parity.judging.scene import Scene, Subject
 from voxgate.parity.report.result import Screened
 
 _FLOAT32_NOISE = 1e-7
 _SMALLEST_SIGNATURE = 3e-7  # one unit of bias in a port's square root could imitate a smaller one
 _WIDEST_SPREAD = 0.15
+NOISE_SAMPLES = 6
+_SAMPLED_ROWS = 4096
 Mix = dict[Form, float]  # a weighted sum of signatures
 
 
@@ -92,12 +96,30 @@ def estimate(samples: Sequence[Sample], direction: Mix, known: Sequence[Form] = 
     return Estimate(along / energy, math.sqrt(variance) / energy if resolvable else math.inf, energy)
 
 
-def name(samples: Sequence[Sample], best: Form, rivals: Sequence[Form], known: Sequence[Form] = ()) -> str:
-    """The fault's id, joined by `|` with those of any rivals that these samples cannot rule out."""
-    ids = [best.fault.id]
+def stride_for(found: Tensor) -> int:
+    """Evidence is taken from a sample of the rows, which bounds the memory that many replays need."""
+    return len(found) // _SAMPLED_ROWS + 1
+
+
+def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Sample:
+    """What is left of the subject under these assumptions, beside the signature of each further form."""
+    found = scene.found(subject)
+    stride = stride_for(found)
+    noises = [assumed.imitated(seed) for seed in range(NOISE_SAMPLES)]
+    faulty = [assumed.with_forms(form).exact for form in forms]
+    clean, *outputs = scene.under(assumed, subject).replay(subject, [assumed.exact, *noises, *faulty], stride)
+    signatures = dict(zip(forms, outputs[NOISE_SAMPLES:], strict=True))
+    return Sample(subject.gate.name, found[::stride], clean, outputs[:NOISE_SAMPLES], signatures)
+
+
+def suspects(
+    samples: Sequence[Sample], best: Form, rivals: Sequence[Form], known: Sequence[Form] = ()
+) -> tuple[KnownFault, ...]:
+    """The best form's fault, and those of any rivals that these samples cannot rule out."""
+    faults = [best.fault]
     for rival in rivals:
-        if rival.fault.id not in ids and estimate(samples, {rival: 1}, known).verdict is Screened.PRESENT:
+        if rival.fault not in faults and estimate(samples, {rival: 1}, known).verdict is Screened.PRESENT:
             apart = estimate(samples, {best: 1, rival: -1}, [*known, rival])
             if apart.share < 4 * apart.spread:
-                ids.append(rival.fault.id)
-    return "|".join(ids)
+                faults.append(rival.fault)
+    return tuple(faults)

@@ -1,144 +1,94 @@
-"""Which ids the candidate was fed, and the gates on ids and text."""
+"""Which ids the port was fed. The reference is fed the same, so that one near-tie does not fail all that follows."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from voxgate.model.gates import PROMPT, TEXT, TOKENS, step_of
-from voxgate.model.vocabulary import EOS
-from voxgate.parity.faults import symptoms
-from voxgate.parity.judging.reader import Candidate, Reader, Unreadable
-from voxgate.parity.judging.walk import Choices
+from voxgate.model.gates import EMBEDDED, FUSED, PROMPT, TOKENS
+from voxgate.model.vocabulary import AUDIO, EOS, PAD
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.choices import Choice, weigh
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.judging.reader import Reader
+from voxgate.parity.judging.scene import Scene
+from voxgate.parity.judging.search import likeliest_path
 from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.search import likeliest_path, spelling_path
 from voxgate.parity.reference.weights import EMBEDDING
-from voxgate.parity.report.result import GateResult, Status
-
-_CUT_SHORT = ("max_tokens", "budget", "context", "repetition")
 
 
 @dataclass(frozen=True)
-class Path:
-    """The candidate's generated ids. The reference is fed these, so one near-tie does not fail all that follows."""
-
-    tokens: list[int]
-    whole: bool  # False if they were inferred from a few steps' logits; the rest is as in `likeliest_path`
-    strays: list[int] = field(default_factory=list)
-    closest_dropped: dict[int, float] = field(default_factory=dict)
+class Decoding:
+    fed: list[int]  # after the prompt
+    generated: list[int] | None = None  # None if `fed` is only a guess from a few steps' logits
+    sure_steps: float = math.inf  # up to this one, the tokens before a step are no guess
+    closest_dropped: dict[int, float] = field(default_factory=dict)  # as in `likeliest_path`
 
 
-def _nearest_ids(case: Case, embedded: Tensor) -> list[int]:
+def nearest_ids(case: Case, embedded: Tensor) -> list[int]:
     table = case.reference.table(EMBEDDING)
-    nearest = [torch.cdist(embedded, table.weights.load(EMBEDDING, rows)).min(1) for rows in table.slices]
+    nearest = [torch.cdist(embedded, table.loader.load(EMBEDDING, rows)).min(1) for rows in table.slices]
     ids = torch.stack([found.indices + rows.start for found, rows in zip(nearest, table.slices, strict=True)])
     return ids.gather(0, torch.stack([found.values for found in nearest]).argmin(0)[None])[0].tolist()
 
 
-def find_path(reader: Reader, audio: Tensor, widest_lead: float) -> Path:
-    case = reader.case
-    room = (case.audio_tokens if case.hp.family.streams else case.hp.decoder.positions) - len(case.prompt)
-    if TOKENS in reader.dump:
-        with suppress(Unreadable):  # its own gate says why
-            return Path(reader.ids(TOKENS)[:room], whole=True)
+def prompt_for(case: Case, audio_rows: int) -> list[int]:
+    """The right prompt for so many rows of audio."""
     if case.hp.family.streams:
-        embedded, fused = reader.rows_if_sound("dec.token_emb"), reader.rows_if_sound("dec.audio_injected")
-        if embedded is None and fused is not None:
-            embedded = fused - audio
-        if embedded is not None:
-            return Path(_nearest_ids(case, embedded[len(case.prompt) :]), whole=True)
-    dumped = {
-        step: rows[0]
-        for gate in sorted(reader.dump.names)
-        if (step := step_of(gate)) is not None and step < room and (rows := reader.rows_if_sound(gate)) is not None
-    }
-    if not any(dumped):  # no step after the first
-        return Path([], whole=False)
-    tokens, strays, closest_dropped = likeliest_path(case, audio, dumped, widest_lead)
-    return Path(tokens, False, strays, closest_dropped)
+        return case.prompt
+    start = case.prompt.index(AUDIO)
+    return case.prompt[:start] + [AUDIO] * audio_rows + case.prompt[start + case.audio_tokens :]
 
 
-def _first_difference(found: Sequence[object], wanted: Sequence[object]) -> int:
-    differing = (n for n, (a, b) in enumerate(zip(found, wanted, strict=False)) if a != b)
-    return next(differing, min(len(found), len(wanted)))
+def own_prompt(case: Case, reader: Reader, audio_rows: int, judged: bool) -> list[int]:
+    """The prompt that the port dumped, if the decoder can run on it."""
+    wanted, dumped = prompt_for(case, audio_rows), reader.ids_if_sound(PROMPT) if judged else None
+    longest = audio_rows if case.hp.family.streams else 2 * len(wanted)
+    return dumped if dumped and len(dumped) < longest else wanted
 
 
-def judge_prompt(reader: Reader) -> GateResult:
-    found, wanted = reader.ids(PROMPT), reader.case.prompt
-    if found == wanted:
-        return GateResult(PROMPT, Status.PASS, limit=0, limit_origin="exact")
-    at = _first_difference(found, wanted)
-    message = f"Has {len(found)} ids, and should have {len(wanted)}. "
-    message += f"From position {at} it has {found[at : at + 6]}, not {wanted[at : at + 6]}."
-    if not (causes := symptoms.of_prompt(reader.case, found)):
-        request = "--delay-ms" if reader.case.hp.family.streams else "--language, --translate or --prompt"
-        message += f" Was it made from other audio, by another model, or with another {request}?"
-    return GateResult(PROMPT, Status.FAIL, message, first_row=at, causes=causes)
+def stepwise(assumed: Assumptions, case: Case) -> Assumptions:
+    """Whatever pass its gates are from, a Realtime port chooses its tokens one position at a time."""
+    in_f16 = case.hp.family.streams and assumed.arithmetic.dec.is_ggml and not case.streamed
+    return assumed.with_convention(Convention.SHORT_BATCHES) if in_f16 else assumed
 
 
-def _wrong_ending(reader: Reader, candidate: Candidate, tokens: list[int], choices: Choices) -> str | None:
-    case = reader.case
-    if case.hp.family.streams:
-        wanted = case.audio_tokens - len(case.prompt)
-        if len(tokens) == wanted:
-            return None
-        hint = "Decoding goes on through EOS." if tokens[-1:] == [EOS] else "Flush all the right padding, once."
-        return f"Has {len(tokens)} tokens, but this audio gives {wanted}: one a position, the last left out. {hint}"
-    if EOS in tokens[:-1]:
-        return f"Goes on after the EOS at token {tokens.index(EOS)}."
-    capped = len(tokens) == candidate.request.max_tokens or reader.dump.sidecar(TOKENS).get("stop_reason") in _CUT_SHORT
-    if tokens[-1:] == [EOS] or capped or choices.leads[-1] <= choices.allowed:
+def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int]) -> list[Choice]:
+    """As a port makes its choices that decodes token by token, with no help from its dumped decoder gates."""
+    return weigh(scene.case, assumed, scene.unaided(tokens[:-1]).hidden(assumed), tokens)
+
+
+def listed_tokens(case: Case, reader: Reader, audio: Tensor | None = None) -> Decoding | None:
+    """From `tokens`; or for Realtime, whose gates cover every position, from the embeddings of its ids."""
+    if (tokens := reader.ids_if_sound(TOKENS)) is not None:
+        return Decoding(tokens, tokens)
+    if not case.hp.family.streams:
         return None
-    return (
-        f"Stops after {len(tokens)} tokens, where the reference goes on with {choices.best[-1]}. "
-        f"Only EOS ends the text; if you capped the port's output, pass --max-tokens {len(tokens)}."
-    )
+    embedded = reader.rows_if_sound(EMBEDDED)
+    if embedded is None and audio is not None and (fused := reader.rows_if_sound(FUSED)) is not None:
+        embedded = fused[: len(audio)] - audio[: len(fused)]
+    if embedded is None or not len(case.prompt) < len(embedded) <= 2 * case.audio_tokens:
+        return None
+    fed = nearest_ids(case, embedded[len(case.prompt) :])
+    end = fed.index(EOS) + 1 if EOS in fed else len(fed)
+    stopped = set(fed[end:]) <= {PAD, EOS}  # a pass over all positions is filled up after an EOS
+    return Decoding(fed, fed[:end] if stopped else fed)
 
 
-def judge_tokens(reader: Reader, candidate: Candidate, path: Path, choices: Choices) -> GateResult:
-    listed = reader.ids(TOKENS) if TOKENS in reader.dump else path.tokens
-    chosen = path.tokens
-    if candidate.dumps_a_second_pass and EOS in chosen:  # which it fills with pads after an EOS
-        chosen = chosen[: chosen.index(EOS) + 1]
-    origin = f"a token may differ where the reference's lead is within {choices.allowed:.1e}, the noise of its logits"
-    for n, (token, best, lead) in enumerate(zip(chosen, choices.best, choices.leads, strict=False)):
-        if lead > choices.allowed:
-            message = f"Token {n} is {token}, but the reference chooses {best} by {lead:.3g} in logits, "
-            message += f"and rounding explains {choices.allowed:.3g}."
-            return GateResult(TOKENS, Status.FAIL, message, first_row=n, limit_origin=origin)
-    if ending := _wrong_ending(reader, candidate, listed, choices):
-        return GateResult(TOKENS, Status.FAIL, ending, limit_origin=origin)
-    ties = sum(token != best for token, best in zip(chosen, choices.best, strict=False))
-    return GateResult(TOKENS, Status.PASS, f"{len(chosen)} tokens, {ties} of them at near-ties.", limit_origin=origin)
-
-
-def judge_text(reader: Reader, path: Path) -> GateResult:
-    found, wanted = reader.dump.text().strip(), reader.case.reference.prompter.text(path.tokens).strip()
-    if wanted in (found, found.replace("\r\n", "\n")):
-        return GateResult(TEXT, Status.PASS, limit=0, limit_origin="exact")
-    at = _first_difference(found, wanted)
-    message = f"From character {at} it has {found[at : at + 24]!r}, but its tokens spell {wanted[at : at + 24]!r}."
-    return GateResult(TEXT, Status.FAIL, message, causes=symptoms.of_text(reader.case, path.tokens, found))
-
-
-def judge_text_alone(
-    reader: Reader, candidate: Candidate, audio: Tensor, choices_of: Callable[[list[int]], Choices]
-) -> GateResult:
-    """Without the port's ids, the reference must be able to spell its text, straying only at near-ties."""
-    case, found = reader.case, reader.dump.text().strip()
-    count = case.audio_tokens - len(case.prompt) if case.hp.family.streams else candidate.request.max_tokens
-    tokens, rivals, spelled = spelling_path(case, audio, found, count)
-    choices = choices_of(tokens)
-    step = next((n for n, lead in enumerate(choices.leads[:-1]) if lead > choices.allowed), len(tokens))
-    if spelled and step == len(tokens):
-        return GateResult(TEXT, Status.PASS, limit=0, limit_origin="exact, but for near-ties")
-    if min(rivals[: step + 1]) <= choices.allowed:
-        return GateResult(TEXT, Status.UNDECIDED, "Too many near-ties to follow without the port's ids.")
-    wanted = case.reference.prompter.text([*tokens[:step], choices.best[step]]).strip()
-    at = _first_difference(found, wanted)
-    message = f"From character {at} it has {found[at : at + 24]!r}, but the reference goes on with {wanted[at:]!r}."
-    if at == len(found) and not case.hp.family.streams:
-        message += " If you capped the port's output, pass --max-tokens."
-    return GateResult(TEXT, Status.FAIL, message)
+def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor) -> Decoding:
+    """The tokens that best explain the port's logits."""
+    case = scene.case
+    room = (len(audio) + 1 if case.hp.family.streams else case.hp.decoder.positions) - len(case.prompt)
+    dumped = {step: logits for step, logits in scene.reader.logits_by_step().items() if step < room}
+    if not any(dumped):  # no step after the first
+        return Decoding([])
+    search = partial(likeliest_path, case, audio, dumped)
+    tokens, strays, closest_dropped = search(math.inf)
+    if strays:  # a right port leaves the greedy path only at near-ties
+        choices = weigh_unaided(scene, stepwise(assumed, case), tokens)
+        if not all(choices[step].is_near_tie for step in strays):
+            tokens, _, closest_dropped = search(max(choice.allowed for choice in choices))
+    sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)
+    return Decoding(tokens, None, sure_steps, closest_dropped)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.parity.report.result import Error, LogitAgreement
+from voxgate.parity.report.result import Distance, LogitAgreement
 
 TENSOR_FLOOR, ROW_FLOOR = 2e-5, 1e-3
 MARGIN = 3  # over the imitation's own error
@@ -28,12 +28,12 @@ def row_errors(found: Tensor, reference: Tensor) -> Tensor:
     return _norms(found - reference) / row_sizes(reference)
 
 
-def error(found: Tensor, reference: Tensor) -> Error:
+def distance(found: Tensor, reference: Tensor) -> Distance:
     difference = (found - reference).abs_()
     rows = _norms(difference)
     relative = rows.norm() / _norms(reference).norm().clamp(min=1e-30)
     worst = (rows / row_sizes(reference)).max()
-    return Error(float(relative), float(worst), float(difference.max()), float(difference.mean()))
+    return Distance(float(relative), float(worst), float(difference.max()), float(difference.mean(dtype=torch.float64)))
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,15 @@ class Limits:
     @classmethod
     def derive(cls, reference: Tensor, imitations: Sequence[Tensor], each_row_alone: bool = False) -> "Limits":
         # An imitation that overflows must not allow everything.
-        errors = [error(rows if rows.isfinite().all() else reference, reference) for rows in imitations]
+        errors = [distance(rows if rows.isfinite().all() else reference, reference) for rows in imitations]
         row_noise = max(found.worst_row for found in errors)
         noise = row_noise if each_row_alone else max(found.rel_l2 for found in errors)
         return cls(max(TENSOR_FLOOR, MARGIN * noise), max(ROW_FLOOR, MARGIN * row_noise), noise, row_noise)
 
-    def allow(self, found: Error) -> bool:
+    def allow(self, found: Distance) -> bool:
         return found.rel_l2 <= self.tensor and found.worst_row <= self.row
 
-    def breach(self, found: Error) -> str:
+    def breach(self, found: Distance) -> str:
         if found.rel_l2 > self.tensor:
             return f"Off by {found.rel_l2:.1e}, over its limit of {self.tensor:.1e}."
         return f"Its worst row is off by {found.worst_row:.1e}, over the limit of {self.row:.1e}."
@@ -66,10 +66,15 @@ def agreement(found: Tensor, reference: Tensor) -> LogitAgreement:
     return LogitAgreement(max(divergence, 0.0), bool(found.argmax() == reference.argmax()))
 
 
+def wrong_rows(found: Tensor, reference: Tensor, limit: float) -> list[int]:
+    return (row_errors(found, reference) > limit).nonzero().flatten().tolist()
+
+
 def whereabouts(found: Tensor, reference: Tensor, limits: Limits) -> tuple[int | None, str]:
     """The first wrong row, and in words where the error sits."""
     errors = row_errors(found, reference)
-    wrong = (errors > max(TENSOR_FLOOR, MARGIN * limits.row_noise)).nonzero().flatten().tolist()
+    above_noise = max(TENSOR_FLOOR, MARGIN * limits.row_noise)
+    wrong = wrong_rows(found, reference, limits.row) or wrong_rows(found, reference, above_noise)
     shares = (found - reference).double().square().sum(0)
     top, channels = (shares / shares.sum()).topk(min(3, len(shares)))
     if top.sum() > 0.5:
@@ -84,6 +89,6 @@ def whereabouts(found: Tensor, reference: Tensor, limits: Limits) -> tuple[int |
 
 def heat_map(found: Tensor, reference: Tensor) -> list[list[float]]:
     """The largest error in each cell of a coarse grid over [rows, channels], relative to its row's RMS."""
-    relative = (found - reference).abs() / (row_sizes(reference) / reference.shape[1] ** 0.5).float()[:, None]
+    relative = (found - reference).abs() / (row_sizes(reference) / reference.shape[1] ** 0.5)[:, None]
     cells = [min(size, most) for size, most in zip(relative.shape, _HEAT_CELLS, strict=True)]
     return F.adaptive_max_pool2d(relative[None], cells)[0].tolist()

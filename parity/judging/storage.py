@@ -7,6 +7,7 @@ from torch import Tensor
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.presets import AUTO, TypePolicy
 from voxgate.convert.verify import Verification
+from voxgate.files.ggml import TYPES
 from voxgate.files.gguf_file import GgufFile
 from voxgate.model.catalog import catalog
 from voxgate.parity.reference.weights import short_name
@@ -34,6 +35,9 @@ class FileStorage:
         if self._file:
             return self._file.tensors[entry.name].type.name
         return self._policy.type_of(entry, self._checkpoint.tensors[entry.name].dtype).name
+
+    def is_quantised(self, name: str) -> bool:
+        return TYPES[self.type_of(name)].quantised
 
     def rounding(self, name: str, rows: slice) -> tuple[Tensor, Tensor] | None:
         entry = self._entries[name]

@@ -1,12 +1,13 @@
 """Tolerance files: `{"<gate>": {"max_abs": …, "mean_abs": …}}`, as transcribe.cpp writes them."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import step_of
-from voxgate.parity.report.result import GateResult, Status
+from voxgate.parity.report.result import ClipResult, Fault, Status
 from voxgate.support.settings import Settings
 
 _MEASURES = ("max_abs", "mean_abs")
@@ -30,10 +31,17 @@ class Tolerances:
                     raise entry.refuse(key, "an entry takes max_abs and mean_abs, as numbers from 0 up")
                 self._bounds.append((pattern, key, bound))
 
-    def apply(self, results: list[GateResult]) -> None:
-        for result, (pattern, key, bound) in product(results, self._bounds):
-            if result.accumulated and fnmatchcase(result.name, pattern):
-                result.limit_origin += f"; {key} {bound:g} from {self._name}"
-                if result.status is Status.PASS and (found := getattr(result.accumulated, key)) > bound:
-                    result.status = Status.FAIL
-                    result.message = f"Its accumulated {key} is {found:.2e}, over the {bound:g} in {self._name}."
+    def apply(self, clip: ClipResult) -> ClipResult:
+        """A bound that many gates break is one fault, at the first."""
+        results, faults = {result.name: result for result in clip.gates}, dict[str, Fault]()
+        for name, (pattern, key, bound) in product(list(results), self._bounds):
+            result = results[name]
+            if not (result.accumulated and fnmatchcase(name, pattern)):
+                continue
+            result = replace(result, limit_origin=f"{result.limit_origin}; {key} {bound:g} from {self._name}")
+            if result.status is Status.PASS and (found := getattr(result.accumulated, key)) > bound:
+                message = f"Its accumulated {key} is {found:.2e}, over the {bound:g} in {self._name}."
+                result = replace(result, status=Status.FAIL, message=message)
+                faults.setdefault(pattern, Fault(name, message, audio=clip.audio))
+            results[name] = result
+        return replace(clip, gates=tuple(results.values()), faults=(*clip.faults, *faults.values()))

@@ -1,8 +1,8 @@
 """The HF model, taken apart into stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,24 @@ import transformers
 from torch import Tensor, nn
 
 from voxgate.files.gguf_file import row_slices
-from voxgate.model.gates import MEL
-from voxgate.model.hparams import CHUNK_FRAMES, HOP, LEFT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES, Hyperparameters
+from voxgate.model.gates import EMBEDDED, ENCODED, FUSED, HIDDEN, MEL, PROJECTED, STEM, Side, block_gate
+from voxgate.model.hparams import (
+    CHUNK_FRAMES,
+    FRAMES_PER_TOKEN,
+    LEFT_PAD_TOKENS,
+    SAMPLE_RATE,
+    TOKEN_SAMPLES,
+    Hyperparameters,
+)
 from voxgate.parity.reference.config import load_config
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.parity.reference.stage import Stage
-from voxgate.parity.reference.weights import EMBEDDING, HEAD, Storage, Weights, adapted
+from voxgate.parity.reference.weights import EMBEDDING, HEAD, Loader, Storage, adapted
 from voxgate.request import Request
 from voxgate.support.hub import CheckpointFiles
 
 # Values that flow between stages without being gates.
-SAMPLES, IDS, STEM, ALL_LOGITS = "samples", "ids", "enc.stem", "logits"
-AUDIO, HIDDEN = "proj.out", "dec.out_before_head"
+SAMPLES, IDS, WHISPER_STEM, ALL_LOGITS = "samples", "ids", "enc.stem", "logits"
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Case:
     samples: np.ndarray
     padded: Tensor
     prompt: list[int]
+    delay: int  # Realtime, in tokens
     streamed: bool
 
     @property
@@ -44,9 +51,14 @@ class Case:
     def audio_tokens(self) -> int:
         return len(self.padded) // TOKEN_SAMPLES
 
-    @property
-    def delay(self) -> int:
-        return len(self.prompt) - 1 - LEFT_PAD_TOKENS
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """From the samples and the ids to the last norm."""
+        return [*self.reference.encoder_stages(), *self.reference.decoder_stages(self.delay)]
+
+    def head(self, steps: Sequence[int]) -> Stage:
+        """The stage of the logits that predict these generated tokens."""
+        return self.reference.head_stage([len(self.prompt) - 1 + step for step in steps])
 
 
 class _Recorder(nn.Module):
@@ -70,13 +82,13 @@ class _Mel(nn.Module):
 class _Table(nn.Module):
     """The embedding or the head, read in slices."""
 
-    def __init__(self, weights: Weights, table: str, shape: tuple[int, int]) -> None:
+    def __init__(self, loader: Loader, table: str, shape: tuple[int, int]) -> None:
         super().__init__()
-        self.weights, self.table, self.width = weights, table, shape[1]
+        self.loader, self.table, self.width = loader, table, shape[1]
         self.slices = [slice(*rows) for rows in row_slices(shape, 1 << 22)]
 
     def _project(self, x: Tensor, rows: slice) -> Tensor:
-        logits, adapter = F.linear(x, self.weights.load(self.table, rows)), self.weights.adapter(self.table, rows)
+        logits, adapter = F.linear(x, self.loader.load(self.table, rows)), self.loader.adapter(self.table, rows)
         return adapted(adapter, x, logits) if adapter else logits
 
     def forward(self, x: Tensor) -> Tensor:
@@ -85,7 +97,7 @@ class _Table(nn.Module):
         found = torch.empty(len(x), self.width, device=x.device)
         for rows in self.slices:
             if (here := (rows.start <= x) & (x < rows.stop)).any():
-                found[here] = F.embedding(x[here] - rows.start, self.weights.load(self.table, rows))
+                found[here] = F.embedding(x[here] - rows.start, self.loader.load(self.table, rows))
         return found
 
 
@@ -111,24 +123,31 @@ class Reference:
     ) -> None:
         self.files, self.hp, self.device = files, hp, device
         self.config, extractor = load_config(files)
-        self.weights = Weights(files, self.config, device, storage)
+        self._realtime = self.config.model_type == "voxtral_realtime"
+        self.head = EMBEDDING if self._realtime else HEAD
+        self.loader = Loader(files, self.config, device, storage)
         self.prompter, self._mel = Prompter(files.tekken), _Mel(extractor)
+        architecture = transformers.VoxtralRealtimeModel if self._realtime else transformers.VoxtralModel
         with torch.device("meta"):
-            self._hf = (transformers.VoxtralRealtimeModel if hp.family.streams else transformers.VoxtralModel)(
-                self.config
-            ).eval()
-        self._encoder = _hollow(self._hf.audio_tower, "norm" if hp.family.streams else "layer_norm")
+            self._hf = architecture(self.config).eval()
+        self._encoder = _hollow(self._hf.audio_tower, "norm" if self._realtime else "layer_norm")
         self._decoder = _hollow(self._hf.language_model, "norm")
-        if hp.family.streams:
+        if self._realtime:
             self._hf.time_embedding = type(self._hf.time_embedding)(self.config.text_config.hidden_size)
 
     def case(self, samples: np.ndarray, request: Request) -> Case:
         prompt, padded = self.prompter.encode(samples, request)
-        return Case(self, samples, torch.tensor(padded, device=self.device), prompt, request.stream)
+        delay = len(prompt) - 1 - LEFT_PAD_TOKENS if self._realtime else 0
+        return Case(self, samples, torch.tensor(padded, device=self.device), prompt, delay, request.stream)
 
-    def _recorded(self, stack: Any, positions: int) -> dict[str, Any]:
-        stack(inputs_embeds=torch.zeros(1, positions, 1, device=self.device), use_cache=False)
-        return stack.layers[0].kwargs
+    def _recorded(self, stack: Any) -> Callable[[int], dict[str, Any]]:
+        @lru_cache(maxsize=1)
+        def for_rows(count: int) -> dict[str, Any]:
+            with torch._C.DisableTorchFunction():  # a stage's patches are not meant for this forward
+                stack(inputs_embeds=torch.zeros(1, count, 1, device=self.device), use_cache=False)
+            return stack.layers[0].kwargs
+
+        return for_rows
 
     def time_condition(self, delay: int) -> Tensor:
         return self._hf.time_embedding(torch.tensor([float(delay)], device=self.device))[None]
@@ -136,71 +155,75 @@ class Reference:
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._hf.language_model.rotary_emb(positions.float(), positions[None])
 
-    def encoder_stages(self, case: Case) -> list[Stage]:
-        tower, (blocks, norm), hp = self._hf.audio_tower, self._encoder, self.hp
-        if hp.family.streams:
-            frames = len(case.padded) // HOP // 2
-            kwargs, norm_name = self._recorded(tower, frames), "norm"
-            stem = Stage(
-                "enc.embedder.out", (MEL,), tower.embedder, "audio_tower.embedder.", lambda f, x: f(x.T[None])[0]
-            )
+    def encoder_stages(self) -> Iterator[Stage]:
+        """Each takes any number of rows, since a port's own input to it may be too long or too short."""
+        tower, (blocks, norm), side = self._hf.audio_tower, self._encoder, Side.ENCODER
+        yield Stage(MEL, (SAMPLES,), side, self._mel, "", _direct)
+        if self._realtime:
+            previous, norm_name, call, kwargs = STEM, "norm", _batched, self._recorded(tower)
+            yield Stage(STEM, (MEL,), side, tower.embedder, "audio_tower.embedder.", lambda f, x: _batched(f, x.T))
         else:
-            frames, kwargs, norm_name = CHUNK_FRAMES, {"attention_mask": None}, "layer_norm"
-            stem = Stage(STEM, (MEL,), tower, "audio_tower.", partial(_by_chunk, 2 * frames, lambda f, x: f(x.mT)[0]))
-        stages = [Stage(MEL, (SAMPLES,), self._mel, "", _direct), stem]
-        call = partial(_by_chunk, frames, _direct)
+            previous, norm_name, call, kwargs = WHISPER_STEM, "layer_norm", _by_chunk, _unmasked
+            yield Stage(WHISPER_STEM, (MEL,), side, tower, "audio_tower.", _whisper_stem)
         for n, block in enumerate(blocks):
-            stages.append(
-                Stage(
-                    f"enc.block.{n}.out",
-                    (stages[-1].gate,),
-                    block,
-                    f"audio_tower.layers.{n}.",
-                    call,
-                    kwargs,
-                    hp.encoder,
-                )
-            )
-        projector = self._hf.multi_modal_projector
-        stacked = projector.linear_1.in_features
-        return [
-            *stages,
-            Stage("enc.out", (stages[-1].gate,), norm, f"audio_tower.{norm_name}.", _direct),
-            Stage(AUDIO, ("enc.out",), projector, "multi_modal_projector.", lambda f, x: f(x.reshape(-1, stacked))),
-        ]
+            gate = block_gate(side, n)
+            yield Stage(gate, (previous,), side, block, f"audio_tower.layers.{n}.", call, kwargs, self.hp.encoder, n)
+            previous = gate
+        yield Stage(ENCODED, (previous,), side, norm, f"audio_tower.{norm_name}.", _direct)
+        yield Stage(PROJECTED, (ENCODED,), side, self._hf.multi_modal_projector, "multi_modal_projector.", _stacked)
 
     def _fuse(self, _: object, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
-        if self.hp.family.streams:
-            return embedded + audio[: len(ids)]
-        placeholders = ids == self.config.audio_token_id
+        if self._realtime:
+            return embedded[: len(audio)] + audio[: len(embedded)]
+        placeholders = ids[: len(embedded)] == self.config.audio_token_id
         placeholders &= placeholders.cumsum(0) <= len(audio)  # one that the model generates stays a token
         return embedded.masked_scatter(placeholders[:, None], audio)
 
     def table(self, name: str) -> _Table:
-        return _Table(self.weights, name, (self.config.text_config.vocab_size, self.config.text_config.hidden_size))
+        return _Table(self.loader, name, (self.config.text_config.vocab_size, self.config.text_config.hidden_size))
 
-    def decoder_stages(self, case: Case, positions: int) -> list[Stage]:
+    def decoder_stages(self, delay: int) -> Iterator[Stage]:
         def call(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-            return forward(x[None], **({"t_cond": self.time_condition(case.delay)} if self.hp.family.streams else {}))[
-                0
-            ]
+            condition = {"t_cond": self.time_condition(delay)} if self._realtime else {}
+            return forward(x[None], **condition)[0]
 
-        (blocks, norm), kwargs = self._decoder, self._recorded(self._hf.language_model, positions)
-        stages = [
-            Stage("dec.token_emb", (IDS,), self.table(EMBEDDING), "", _direct),
-            Stage("dec.audio_injected", ("dec.token_emb", AUDIO, IDS), nn.Identity(), "", self._fuse),
-        ]
+        (blocks, norm), side = self._decoder, Side.DECODER
+        yield Stage(EMBEDDED, (IDS,), side, self.table(EMBEDDING), "", _direct, table=EMBEDDING)
+        yield Stage(FUSED, (EMBEDDED, PROJECTED, IDS), side, nn.Identity(), "", self._fuse)
+        previous, kwargs = FUSED, self._recorded(self._hf.language_model)
         for n, block in enumerate(blocks):
-            stages.append(
-                Stage(f"dec.block.{n}.out", (stages[-1].gate,), block, f"layers.{n}.", call, kwargs, self.hp.decoder)
-            )
-        return [*stages, Stage(HIDDEN, (stages[-1].gate,), norm, "norm.", _direct)]
+            gate = block_gate(side, n)
+            yield Stage(gate, (previous,), side, block, f"layers.{n}.", call, kwargs, self.hp.decoder, n)
+            previous = gate
+        yield Stage(HIDDEN, (previous,), side, norm, "norm.", _direct)
 
-    def head_stage(self, rows: Sequence[int]) -> Stage:
-        """The logits after each of these positions."""
-        head = self.table(EMBEDDING if self.hp.family.streams else HEAD)
-        return Stage(ALL_LOGITS, (HIDDEN,), head, "", lambda forward, x: forward(x[list(rows)]))
+    def head_stage(self, positions: Sequence[int]) -> Stage:
+        """The logits after each of these positions, or after the last where a faulty input has too few."""
+
+        def call(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+            return forward(x[[min(position, len(x) - 1) for position in positions]])
+
+        return Stage(ALL_LOGITS, (HIDDEN,), Side.DECODER, self.table(self.head), "", call, table=self.head)
 
 
-def _by_chunk(frames: int, call: Callable[..., Tensor], forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-    return torch.cat([call(forward, chunk[None])[0] for chunk in x.split(frames)])
+def _batched(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return forward(x[None])[0]
+
+
+def _unmasked(_: int) -> dict[str, Any]:
+    return {"attention_mask": None}
+
+
+def _by_chunk(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return torch.cat([_batched(forward, chunk) for chunk in x.split(CHUNK_FRAMES)])
+
+
+def _whisper_stem(forward: Callable[..., Tensor], mel: Tensor) -> Tensor:
+    """HF takes only whole chunks. The zeros that fill one are what its convolutions would pad a shorter one with."""
+    chunks = F.pad(mel, (0, 0, 0, -len(mel) % (2 * CHUNK_FRAMES))).split(2 * CHUNK_FRAMES)
+    return torch.cat([forward(chunk.T[None])[0][0] for chunk in chunks])[: len(mel) // 2]
+
+
+def _stacked(forward: Callable[..., Tensor], frames: Tensor) -> Tensor:
+    tokens = len(frames) // FRAMES_PER_TOKEN
+    return forward(frames[: tokens * FRAMES_PER_TOKEN].reshape(tokens, -1))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
+from voxgate.model.gates import Side
 from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.stage import Patch, Stage
@@ -104,7 +105,7 @@ def mask(visible: Callable[[Tensor, Tensor, int], Tensor]) -> MakePatch:
         def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
             at = torch.arange(q.shape[2], device=q.device)
             allowed = visible(at[:, None], at, window).expand(len(at), -1)
-            if stage.gate.startswith("dec"):  # no port can see a token that it has yet to generate
+            if stage.side is Side.DECODER:  # no port can see a token that it has yet to generate
                 allowed = allowed & (at <= at.clamp(min=len(case.prompt) - 1)[:, None])
             if torch.equal(allowed, (at <= at[:, None]) & (at > at[:, None] - window)):
                 return original(q, k, v, **kwargs)  # to the bit, so that it shows as not exercised

@@ -27,7 +27,7 @@ class Prompter:
             clean = Path(folder, "tekken.json")  # mistral-common takes no byte order mark
             clean.write_text(json.dumps(Settings.read(tekken).values))
             self._mistral: Any = MistralTokenizer.from_file(clean)
-        self.tokenizer = self._mistral.instruct_tokenizer.tokenizer
+        self.tokenizer: Any = self._mistral.instruct_tokenizer.tokenizer
 
     def encode(self, samples: np.ndarray, request: Request) -> tuple[list[int], np.ndarray]:
         """The prompt and the padded samples."""
@@ -43,6 +43,10 @@ class Prompter:
             mode = StreamingMode.OFFLINE if realtime else StreamingMode.DISABLED
             encoded = self._mistral.encode_transcription(TranscriptionRequest(audio=audio, streaming=mode, **fields))
         return encoded.tokens, encoded.audios[0].audio_array
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes; none for a control token."""
+        return self.tokenizer.id_to_byte_piece(token)
 
     def text(self, tokens: Iterable[int]) -> str:
         # Control ids go first: mistral-common would break a character whose bytes stand on both sides of one.

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
+from voxgate.model.gates import Side
 from voxgate.model.hparams import Stack
-from voxgate.parity.reference.weights import Weights, adapted
+from voxgate.parity.reference.weights import Loader, adapted
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Patch:
     """A change to how a stage runs: imitated rounding, a fault, or a KV cache."""
 
     calls: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)  # a torch function: f(original, *args)
+    product: Callable[..., Tensor] | None = None  # any weight product: f(weight's stored type, original, *args)
     attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # of any module that has them
     weights: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # returns the ones to replace
     kwargs: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # likewise
@@ -42,24 +45,35 @@ class Stage:
 
     gate: str
     inputs: tuple[str, ...]
+    side: Side
     module: nn.Module  # on the meta device
     prefix: str  # of its weights' names
     call: Callable[..., Tensor]  # f(module's forward, *inputs): fits the shapes to what HF takes and gives
-    kwargs: Mapping[str, Any] = field(default_factory=dict)  # as HF passed them in one recorded forward
-    stack: Stack | None = None  # if it is a transformer block
+    kwargs: Callable[[int], Mapping[str, Any]] | None = None  # what HF passes a block for so many rows
+    stack: Stack | None = None  # these two, if it is a transformer block
+    block: int | None = None
+    table: str | None = None  # the name of its weight, if that is read in slices
 
 
 class Loaded:
     """A stage with its weights widened, to be run any number of times and then let go."""
 
-    def __init__(self, stage: Stage, weights: Weights) -> None:
-        self.stage = stage
-        self.tensors = {name: weights.load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
-        adapters = ((name, weights.adapter(stage.prefix + name)) for name in self.tensors)
+    def __init__(self, stage: Stage, loader: Loader) -> None:
+        self.stage, self._storage = stage, loader.storage
+        self.tensors = {name: loader.load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
+        adapters = ((name, loader.adapter(stage.prefix + name)) for name in self.tensors)
         self.adapters = {name.removesuffix(".weight"): adapter for name, adapter in adapters if adapter}
 
+    def _typed(self, product: Callable[..., Tensor], tensors: dict[str, Tensor]) -> dict[Any, Callable[..., Tensor]]:
+        def call(original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+            assert self._storage, "only a port's weights have a stored type"
+            name = self.stage.table or self.stage.prefix + next(name for name in tensors if tensors[name] is weight)
+            return product(self._storage.type_of(name), original, x, weight, *rest)
+
+        return dict.fromkeys((F.linear, F.conv1d), call)
+
     @contextmanager
-    def _patched(self, patches: Sequence[Patch]) -> Iterator[None]:
+    def _patched(self, patches: Sequence[Patch], tensors: dict[str, Tensor]) -> Iterator[None]:
         def apply_adapter(adapter: Any, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             return adapted(adapter, inputs[0], output, layer.bias)
 
@@ -74,20 +88,19 @@ class Loaded:
                         undo.callback(setattr, module, name, getattr(module, name))
                         setattr(module, name, change(getattr(module, name)))
             for patch in patches:
-                if patch.calls:
-                    undo.enter_context(_Overrides(patch.calls))
+                products = self._typed(patch.product, tensors) if patch.product else {}
+                if calls := {**patch.calls, **products}:
+                    undo.enter_context(_Overrides(calls))
             yield
 
     @torch.no_grad()
     def run(self, inputs: Sequence[Tensor], patches: Sequence[Patch] = ()) -> Tensor:
         tensors = dict(self.tensors)
         for patch in patches:
-            for name, tensor in (patch.weights(tensors) if patch.weights else {}).items():
-                tensor.stored_as = getattr(tensor, "stored_as", None) or getattr(tensors[name], "stored_as", None)  # type: ignore[attr-defined]
-                tensors[name] = tensor
+            tensors |= patch.weights(tensors) if patch.weights else {}
 
         def forward(*args: Tensor, **more: Any) -> Any:
-            kwargs = {**self.stage.kwargs, **more}
+            kwargs = {**self.stage.kwargs(args[0].shape[1]), **more} if self.stage.kwargs else more
             for patch in patches:
                 kwargs |= patch.kwargs(kwargs) if patch.kwargs else {}
             return functional_call(self.stage.module, tensors, args, kwargs, tie_weights=False)
@@ -95,5 +108,5 @@ class Loaded:
         run = partial(self.stage.call, forward)
         for patch in patches:
             run = partial(patch.around, run) if patch.around else run
-        with self._patched(patches):
+        with self._patched(patches, tensors):
             return run(*inputs)

@@ -71,11 +71,13 @@ class Storage(Protocol):
 
     def type_of(self, name: str) -> str: ...
 
+    def is_quantised(self, name: str) -> bool: ...
+
     def rounding(self, name: str, rows: slice) -> tuple[Tensor, Tensor] | None:
         """The stored values and the exact ones that they stand for, where the two differ."""
 
 
-class Weights:
+class Loader:
     """Float32 tensors on demand. A file is unmapped after each read, so memory does not depend on depth."""
 
     def __init__(self, files: CheckpointFiles, config: Any, device: str, storage: Storage | None = None) -> None:
@@ -137,7 +139,6 @@ class Weights:
                 tensor += (stored - exact) / adapter[2].where(adapter[2] != 0, 1)[:, None]
             else:
                 tensor = tensor.sub_(exact).add_(stored)
-        tensor.stored_as = self.storage and self.storage.type_of(name)  # type: ignore[attr-defined]
         return tensor
 
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from voxgate import __version__
 from voxgate.parity.report import summary
-from voxgate.parity.report.result import GateResult, Report, Status
+from voxgate.parity.report.result import Fault, GateResult, Report, Status, Verdict
 from voxgate.support.terminal import printable
 
 
@@ -18,20 +18,33 @@ def _gate(result: GateResult) -> dict[str, Any]:
     return {"name": result.name, "status": result.status} | error | fields
 
 
+def _fault(fault: Fault) -> dict[str, Any]:
+    fields = {name: getattr(fault, name) for name in ("gate", "first_row", "cause", "value", "weight", "blame")}
+    return fields | {
+        "message": summary.describe(fault) if fault.blame else fault.message,
+        "suspects": fault.suspects,
+        "audio": fault.audio,
+    }
+
+
 def as_json(report: Report) -> str:
-    failure = report.failure
+    first = report.faults[0] if report.faults else None
     content = {
+        "verdict": report.verdict,
         "passed": report.passed,
+        "faults": list(map(_fault, report.faults)),
+        "accepted": list(map(_fault, report.accepted)),
         "first_failure": report.first_failure,
-        "first_row": failure.result.first_row if failure and failure.result else None,
+        "first_row": first and first.first_row,
         "cause": report.cause,
         "causes": report.causes,
-        "blame": failure and failure.blame,
+        "blame": first and first.blame,
         "explanation": list(summary.explanation(report)),
         "notes": list(summary.remarks(report)),
         "source": report.source,
         "candidate": report.candidate,
         "arithmetic": report.arithmetic,
+        "arithmetic_origin": report.arithmetic_origin,
         "file": report.file,
         "file_findings": list(map(asdict, report.findings)),
         "conversion_error": report.conversion_error,
@@ -44,7 +57,8 @@ def as_json(report: Report) -> str:
             for clip in report.clips
         ],
     }
-    return json.dumps(content, indent=1) + "\n"
+    finite = json.loads(json.dumps(content), parse_constant=lambda _: None)  # JSON has no infinity
+    return json.dumps(finite, indent=1) + "\n"
 
 
 def verdict_text(report: Report) -> str:
@@ -62,12 +76,12 @@ def as_junit(report: Report) -> str:
         if outcome:
             ElementTree.SubElement(case, outcome, message=message.partition("\n")[0]).text = message
 
-    outcomes = {Status.PASS: None, Status.ABSENT: "skipped", Status.UNDECIDED: "skipped"}
-    first = report.first_failure
+    outcomes = {Status.PASS: None, Status.ABSENT: "skipped"}
+    at_fault = {fault.gate for fault in report.faults}
     for result in report.gates:
-        message = verdict_text(report) if result.name == first else printable(f"{result.status}: {result.message}")
+        message = verdict_text(report) if result.name in at_fault else printable(f"{result.status}: {result.message}")
         add(result.name, outcomes.get(result.status, "failure"), message)
-    add("verdict", None if report.passed else "failure", verdict_text(report))
+    add("verdict", {Verdict.PASS: None, Verdict.ERROR: "error"}.get(report.verdict, "failure"), verdict_text(report))
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     suite.attrib |= {key: str(len(suite.findall(path))) for key, path in counts.items()}
     ElementTree.indent(root)

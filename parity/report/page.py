@@ -7,12 +7,13 @@ from typing import Any
 import jinja2
 
 from voxgate.parity.report import summary, text
-from voxgate.parity.report.result import Report
+from voxgate.parity.report.result import GateResult, Report
 from voxgate.support.terminal import printable
 
 _WIDTH, _HEIGHT = 900, 230
 _SECTIONS = {"enc.block.0.out": "encoder", "dec.block.0.out": "decoder", "dec.out_before_head": "logits"}
 _SMALLEST = 1e-8
+_HEAT_MAPS = 6
 
 
 def _chart(report: Report) -> dict[str, Any] | None:
@@ -46,10 +47,15 @@ def _chart(report: Report) -> dict[str, Any] | None:
     }
 
 
-def _heat(report: Report) -> dict[str, Any] | None:
-    result = report.failure.result if report.failure else None
-    if not (result and result.heat_map):
-        return None
+def _faulty_results(report: Report) -> list[GateResult]:
+    """Of each gate that has a fault, the result on the clip that showed it."""
+    results = {(result.name, clip.audio): result for clip in report.clips for result in clip.gates if result.heat_map}
+    places = dict.fromkeys((fault.gate, fault.audio or "") for fault in report.faults)
+    return [results[place] for place in places if place in results]
+
+
+def _heat(result: GateResult) -> dict[str, Any]:
+    assert result.heat_map
     grid = result.heat_map
     peak = max(max(map(max, grid)), _SMALLEST)
     # Two decades below the peak fade to nothing.
@@ -67,5 +73,6 @@ def as_html(report: Report) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     template = environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
-    views = {"chart": _chart(report), "heat": _heat(report), "width": _WIDTH, "height": _HEIGHT}
+    heats = [_heat(result) for result in _faulty_results(report)[:_HEAT_MAPS]]
+    views = {"chart": _chart(report), "heats": heats, "width": _WIDTH, "height": _HEIGHT}
     return printable(template.render(report=report, summary=summary, legend=text.LEGEND.replace("`", ""), **views))

@@ -6,13 +6,20 @@ from enum import StrEnum
 from voxgate.files.layouts.transcribe_cpp import Finding
 
 
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"  # nothing is shown wrong, but the dump cannot show all of it right
+    ERROR = "error"  # the check could not run
+
+
 class Status(StrEnum):
     """From least to most serious."""
 
     ABSENT = "absent"  # not compared
     PASS = "pass"
     UNDECIDED = "undecided"
-    INHERITED = "inherited"  # wrong because an earlier gate is
+    INHERITED = "inherited"  # wrong because one of its ancestors is
     FAIL = "fail"
 
     @property
@@ -33,8 +40,13 @@ class Screened(StrEnum):
         return list(Screened).index(self)
 
 
+class Blame(StrEnum):
+    FILE = "file"
+    PORT = "port"
+
+
 @dataclass(frozen=True)
-class Error:
+class Distance:
     rel_l2: float
     worst_row: float
     max_abs: float
@@ -47,21 +59,21 @@ class LogitAgreement:
     same_top1: bool
 
 
-@dataclass
+@dataclass(frozen=True)
 class GateResult:
     name: str
     status: Status
     message: str = ""
-    error: Error | None = None  # from the candidate's own previous gate: this is what is judged
+    error: Distance | None = None  # from the candidate's own previous gate: this is what is judged
     limit: float | None = None
     row_limit: float | None = None
     limit_origin: str = ""
-    accumulated: Error | None = None  # from the audio
-    quantisation: Error | None = None  # of the reference on the file's weights
+    accumulated: Distance | None = None  # from the audio
+    quantisation: Distance | None = None  # of the reference on the file's weights
     logits: LogitAgreement | None = None
     quantised_logits: LogitAgreement | None = None
     first_row: int | None = None
-    causes: list[str] = field(default_factory=list)  # fault ids; `a|b` where this input cannot tell two apart
+    causes: tuple[str, ...] = ()  # fault ids; `a|b` where this input cannot tell two apart
     heat_map: list[list[float]] | None = None
     rows: int = 0
 
@@ -74,86 +86,89 @@ class GateResult:
         return self.status.rank, self.error.rel_l2 / (self.limit or 1) if self.error else 0
 
 
-@dataclass
+@dataclass(frozen=True)
+class Fault:
+    """One mistake, at the first gate that shows it. An accepted convention is listed in the same form."""
+
+    gate: str
+    message: str
+    suspects: tuple[str, ...] = ()  # the cause's id; or several ids, which this audio cannot tell apart
+    remedy: str = ""
+    first_row: int | None = None
+    value: float | None = None
+    weight: str | None = None
+    blame: Blame | None = Blame.PORT  # None for a convention
+    audio: str | None = None
+    findings: tuple[Finding, ...] = ()  # the file's faults behind it
+
+    @property
+    def cause(self) -> str | None:
+        return self.suspects[0] if len(self.suspects) == 1 else None
+
+
+@dataclass(frozen=True)
 class ClipResult:
     audio: str
-    gates: list[GateResult]
+    gates: tuple[GateResult, ...]
+    faults: tuple[Fault, ...] = ()
+    accepted: tuple[Fault, ...] = ()
     screened: dict[str, Screened] = field(default_factory=dict)
     reference_reused: bool = False
 
 
 @dataclass(frozen=True)
-class Failure:
-    gate: str | None
-    blame: str  # "file" or "port"
-    audio: str | None
-    result: GateResult | None
-
-
-@dataclass
 class Report:
     source: str
     candidate: str
-    arithmetic: str
     command: str  # that reproduces it
-    order: list[str]  # gate names in execution order
+    arithmetic: str = "f32"
+    arithmetic_origin: str = "the default"
+    order: tuple[str, ...] = ()  # gate names in execution order
     file: str | None = None
-    findings: list[Finding] = field(default_factory=list)  # where the file differs from the checkpoint
+    findings: tuple[Finding, ...] = ()  # where the file differs from the checkpoint
     conversion_error: float | None = None  # the worst right tensor's relative L2 error
-    problems: list[str] = field(default_factory=list)  # why this check proves nothing
-    clips: list[ClipResult] = field(default_factory=list)
-    remedies: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    clips: tuple[ClipResult, ...] = ()
+    faults: tuple[Fault, ...] = ()  # of the file and all clips, each once, in execution order
+    accepted: tuple[Fault, ...] = ()
+    problems: tuple[str, ...] = ()  # why this check proves nothing
+    notes: tuple[str, ...] = ()
+    error: str | None = None  # why it could not run
 
     @property
     def gates(self) -> list[GateResult]:
         """Each gate's worst result over the clips."""
-        worst: dict[str, GateResult] = {}
-        for result in sorted(
-            (result for clip in self.clips for result in clip.gates), key=lambda result: result.severity
-        ):
-            worst[result.name] = result
+        results = [result for clip in self.clips for result in clip.gates]
+        worst = {result.name: result for result in sorted(results, key=lambda result: result.severity)}
         return [worst[name] for name in self.order if name in worst]
 
     @property
     def screened(self) -> dict[str, Screened]:
-        return dict(
-            sorted((item for clip in self.clips for item in clip.screened.items()), key=lambda item: item[1].rank)
-        )
+        verdicts = [item for clip in self.clips for item in clip.screened.items()]
+        return dict(sorted(verdicts, key=lambda item: item[1].rank))
+
+    @property
+    def verdict(self) -> Verdict:
+        statuses = {result.status for result in self.gates}
+        if self.error:
+            return Verdict.ERROR
+        if self.faults or self.problems or statuses & {Status.FAIL, Status.INHERITED}:
+            return Verdict.FAIL
+        return Verdict.PASS if statuses - {Status.ABSENT} == {Status.PASS} else Verdict.INCONCLUSIVE
 
     @property
     def passed(self) -> bool:
-        compared = any(result.status is Status.PASS for result in self.gates)
-        return compared and not (self.findings or self.problems or any(result.wrong for result in self.gates))
-
-    @property
-    def failure(self) -> Failure | None:
-        if self.passed:
-            return None
-        wrong = [(result, clip.audio) for clip in self.clips for result in clip.gates if result.wrong]
-        gate = min(
-            [result.name for result, _ in wrong] + [f.gate for f in self.findings], key=self.order.index, default=None
-        )
-        here = [(result, audio) for result, audio in wrong if result.name == gate]
-        # The clip that explains it best: the fewest open alternatives, then the most faults.
-        ranked = sorted(
-            here, key=lambda item: (not item[0].causes, "".join(item[0].causes).count("|"), -len(item[0].causes))
-        )
-        result, audio = ranked[0] if ranked else (None, None)
-        in_file = (
-            any(self.order.index(finding.gate) <= self.order.index(gate) for finding in self.findings)
-            if gate
-            else False
-        )
-        return Failure(gate, "file" if in_file else "port", audio, result)
+        return self.verdict is Verdict.PASS
 
     @property
     def first_failure(self) -> str | None:
-        return self.failure.gate if self.failure else None
+        return self.faults[0].gate if self.faults else None
 
     @property
     def causes(self) -> list[str]:
-        return self.failure.result.causes if self.failure and self.failure.result else []
+        """Those of the faults at the first failure."""
+        return [
+            "|".join(fault.suspects) for fault in self.faults if fault.gate == self.first_failure and fault.suspects
+        ]
 
     @property
     def cause(self) -> str | None:

@@ -1,9 +1,10 @@
 """What every view says: the verdict in sentences, and the table of gates."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from voxgate.errors import some
-from voxgate.parity.report.result import Error, GateResult, Report, Screened, Status
+from voxgate.parity.report.result import Blame, Distance, Fault, GateResult, Report, Screened, Status, Verdict
 
 _FINDINGS_SHOWN = 8
 
@@ -13,55 +14,88 @@ def title(report: Report) -> str:
     return f"{report.source}: {report.candidate}{file}, {report.arithmetic} arithmetic"
 
 
+def _place(fault: Fault) -> str:
+    row = f", from row {fault.first_row}" if fault.first_row else ""
+    return fault.gate + row + (f", on {fault.audio}" if fault.audio else "")
+
+
+def _having(report: Report, status: Status) -> list[GateResult]:
+    return [result for result in report.gates if result.status is status]
+
+
 def headline(report: Report) -> str:
-    if not (failure := report.failure):
-        count = sum(result.status is Status.PASS for result in report.gates)
+    if report.verdict is Verdict.ERROR:
+        return "ERROR: the check could not run"
+    if report.verdict is Verdict.INCONCLUSIVE:
+        undecided = some(result.name for result in _having(report, Status.UNDECIDED))
+        return f"INCONCLUSIVE: no fault was found, but the dump does not decide {undecided}"
+    if report.passed:
+        count = len(_having(report, Status.PASS))
         return f"PASS: {count} gate{'s hold' if count > 1 else ' holds'} on {some(clip.audio for clip in report.clips)}"
-    if failure.gate is None:
+    if not report.faults:
         return "FAIL: this check proves nothing"
-    row = failure.result.first_row if failure.result and failure.result.rows else None
-    return (
-        f"FAIL at {failure.gate}"
-        + (f", from row {row}" if row else "")
-        + (f", on {failure.audio}" if failure.audio else "")
-    )
+    others = len(report.faults) - 1
+    return f"FAIL at {_place(report.faults[0])}" + (f", and {others} more fault{'s' * (others > 1)}" if others else "")
+
+
+def cause_of(fault: Fault) -> str:
+    """The sentences on a fault's cause and its remedy, if there is anything to say."""
+    if len(fault.suspects) > 1:
+        return f"Cause: {' or '.join(fault.suspects)}, which this audio cannot tell apart. {fault.remedy}"
+    if fault.cause:
+        return f"Cause: {fault.cause}{'' if fault.value is None else f' ({fault.value:g})'}. {fault.remedy}"
+    return "Cause: the file." if fault.blame is Blame.FILE else ""
+
+
+def describe(fault: Fault) -> str:
+    return f"{fault.message} {cause_of(fault)}".strip()
+
+
+def numbered_faults(report: Report) -> Iterator[str]:
+    measured = {result.name for result in report.gates if result.error}
+    for number, fault in enumerate(report.faults, 1):
+        unexplained = " Cause: unexplained." if fault.gate in measured and not cause_of(fault) else ""
+        yield f"{number}. {_place(fault)}: {describe(fault)}{unexplained}"
+
+
+def _of_the_file(report: Report) -> Iterator[str]:
+    alone = all(fault.blame is Blame.FILE for fault in report.faults)
+    exonerated = f", not {report.candidate}" if alone else " as well"
+    yield f"The file is at fault{exonerated}: {report.file} differs from the checkpoint. Convert it again."
+    yield from (f"In the file, {finding.message}." for finding in report.findings[:_FINDINGS_SHOWN])
+    if len(report.findings) > _FINDINGS_SHOWN:
+        yield f"`voxgate verify --source` lists all {len(report.findings)} of the file's faults."
 
 
 def explanation(report: Report) -> Iterator[str]:
-    """Why it failed, and what to do."""
-    if not (failure := report.failure):
-        return
+    """Why it did not pass, and what to do; or how much a pass is worth."""
+    if report.error:
+        yield report.error
     if report.findings:
-        exonerated = f", not {report.candidate}" if failure.blame == "file" else " as well"
-        yield f"The file is at fault{exonerated}: {report.file} differs from the checkpoint. Convert it again."
-        yield from (f"In the file, {finding.message}." for finding in report.findings[:_FINDINGS_SHOWN])
-        if len(report.findings) > _FINDINGS_SHOWN:
-            yield f"`voxgate verify --source` lists all {len(report.findings)} of the file's faults."
+        yield from _of_the_file(report)
     yield from report.problems
-    if failure.result:
-        yield f"{failure.gate}: {failure.result.message}"
-        for cause in failure.result.causes:
-            ids = cause.split("|")
-            if len(ids) > 1:
-                yield f"Cause: {' or '.join(ids)}, which this audio cannot tell apart."
-            yield from (f"Cause: {fault}. {report.remedies[fault]}" for fault in ids)
-        if not failure.result.causes and failure.result.error and failure.blame != "file":
-            yield "Cause: unexplained. No known fault reproduces this error."
-            measured = [result.status for result in report.gates if result.error]
-            if measured.count(Status.FAIL) > max(2, len(measured) / 4):
-                yield (
-                    f"Many gates fail, judged as {report.arithmetic} arithmetic. If the port rounds more than that, "
-                    "pass --arithmetic" + ("." if report.file else "; if it read a quantised file, pass --gguf.")
-                )
+    yield from numbered_faults(report)
+    yield from (f"{result.name} is undecided. {result.message}" for result in _having(report, Status.UNDECIDED))
+    if report.passed:
+        limits = [result for clip in report.clips for result in clip.gates if result.limit]
+        widest = max(limits, key=lambda result: result.limit or 0, default=None)
+        limit = f" The widest limit is {widest.limit:.1e}, at {widest.name}." if widest else ""
+        yield f"Judged as {report.arithmetic} arithmetic ({report.arithmetic_origin}).{limit}"
+
+
+def accepted(report: Report) -> Iterator[str]:
+    for entry in report.accepted:
+        if entry.blame:
+            yield f"Allowed at {entry.gate}: {' or '.join(entry.suspects)}."
+        else:
+            yield f"Accepted at {entry.gate}: {entry.message}"
 
 
 def remarks(report: Report) -> Iterator[str]:
     """What the verdict does not cover, and what the file's types cost."""
-    by_status = {status: [result.name for result in report.gates if result.status is status] for status in Status}
-    if absent := by_status[Status.ABSENT]:
+    yield from accepted(report)
+    if absent := [result.name for result in _having(report, Status.ABSENT)]:
         yield f"Not compared, since the port did not dump them: {some(absent, 6)}."
-    if undecided := by_status[Status.UNDECIDED]:
-        yield f"Undecided, for too many near-ties: {some(undecided)}. Dump `tokens` to decide them."
     if screened := report.screened:
         open_questions = [fault for fault, verdict in screened.items() if verdict is Screened.CANNOT_TELL]
         ruled_out = sum(verdict is Screened.ABSENT for verdict in screened.values())
@@ -78,15 +112,15 @@ def remarks(report: Report) -> Iterator[str]:
         yield "The reference was reused from the cache."
 
 
-def _figure(value: Error | float | None) -> str:
-    value = value.rel_l2 if isinstance(value, Error) else value
+def _figure(value: Distance | float | None) -> str:
+    value = value.rel_l2 if isinstance(value, Distance) else value
     return "" if value is None else f"{value:.1e}" if value else "0"
 
 
-def _cells(result: GateResult, first: bool) -> dict[str, str]:
+def _cells(result: GateResult, numbers: list[str]) -> dict[str, str]:
     return {
         "gate": result.name,
-        "status": "FAIL (first)" if first else result.status.value,
+        "status": f"FAIL ({', '.join(numbers)})" if numbers and result.wrong else result.status.value,
         "error": _figure(result.error),
         "limit": _figure(result.limit),
         "worst row": _figure(result.error and result.error.worst_row),
@@ -100,7 +134,9 @@ def _cells(result: GateResult, first: bool) -> dict[str, str]:
 
 def table(report: Report) -> tuple[list[str], list[tuple[GateResult, list[str]]]]:
     """The headings, and a row for each compared gate in execution order. Empty columns are left out."""
-    first = report.first_failure
-    rows = [(r, _cells(r, r.name == first and r.wrong)) for r in report.gates if r.status is not Status.ABSENT]
+    numbers: defaultdict[str, list[str]] = defaultdict(list)
+    for number, fault in enumerate(report.faults, 1):
+        numbers[fault.gate].append(str(number))
+    rows = [(r, _cells(r, numbers[r.name])) for r in report.gates if r.status is not Status.ABSENT]
     headings = [heading for heading in (rows[0][1] if rows else ()) if any(cells[heading] for _, cells in rows)]
     return headings, [(result, [cells[heading] for heading in headings]) for result, cells in rows]

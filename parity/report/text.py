@@ -1,6 +1,8 @@
 """The report for a terminal, and as Markdown for a CI summary."""
 
 import re
+from collections.abc import Iterator
+from itertools import groupby
 
 from rich.console import Console
 from rich.table import Table
@@ -8,7 +10,7 @@ from rich.text import Text
 
 from voxgate.parity.judging.distances import MARGIN
 from voxgate.parity.report import summary
-from voxgate.parity.report.result import Report, Status
+from voxgate.parity.report.result import GateResult, Report, Status, Verdict
 from voxgate.support.terminal import printable
 
 _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "yellow"}
@@ -16,25 +18,47 @@ LEGEND = (
     "Errors are relative L2. `error` is recomputed from the port's own previous gate, and is judged; "
     f"`accumulated` is from the audio. A limit is {MARGIN} times the error of imitated rounding, or the float32 floor."
 )
+_FOLDING = " A run of gates shows its worst; --verbose lists them all."
+_SHORTEST_FOLD = 3
+_VERDICT_STYLES = {Verdict.PASS: "bold green", Verdict.INCONCLUSIVE: "bold yellow"}
+Row = tuple[GateResult, list[str]]
 
 
 def _line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def show(report: Report) -> None:
+def _folded(report: Report, rows: list[Row]) -> Iterator[Row]:
+    """A run of blocks or steps with the same status becomes one row: that of its worst gate."""
+    listed = {fault.gate for fault in report.faults}
+
+    def run_of(row: Row) -> tuple[str, Status]:
+        name = row[0].name
+        return name if name in listed else re.sub(r"\d+", "", name), row[0].status
+
+    for _, group in groupby(rows, run_of):
+        run = list(group)
+        if len(run) < _SHORTEST_FOLD:
+            yield from run
+            continue
+        result, cells = max(run, key=lambda row: row[0].severity)
+        last = re.findall(r"\d+", run[-1][0].name)[0]
+        yield result, [re.sub(r"\d+", rf"\g<0>-{last}", run[0][0].name), *cells[1:]]
+
+
+def show(report: Report, verbose: bool = False) -> None:
     console = Console(highlight=False, soft_wrap=True)
     console.print(Text(_line(summary.title(report)), "bold"))
     headings, rows = summary.table(report)
     if rows:
         table = Table(*headings, box=None, pad_edge=False, padding=(0, 1, 0, 0))
-        for result, cells in rows:
+        for result, cells in rows if verbose else _folded(report, rows):
             table.add_row(*cells, style=_STYLES.get(result.status))
         Console(highlight=False, width=140).print(table)  # never cut a figure to fit
-        console.print(Text(LEGEND, "dim"))
+        console.print(Text(LEGEND + ("" if verbose else _FOLDING), "dim"))
     for remark in summary.remarks(report):
         console.print(Text(_line(remark)))
-    console.print(Text("\n" + _line(summary.headline(report)), "bold green" if report.passed else "bold red"))
+    console.print(Text("\n" + _line(summary.headline(report)), _VERDICT_STYLES.get(report.verdict, "bold red")))
     for line in summary.explanation(report):
         console.print(Text(_line(line)))
     if not report.passed:
@@ -47,7 +71,8 @@ def _inert(text: str) -> str:
 
 def markdown(report: Report) -> str:
     lines = [f"### {_inert(summary.headline(report))}", "", f"Checked {_inert(summary.title(report))}.", ""]
-    lines += [f"- {_inert(line)}" for line in (*summary.explanation(report), *summary.remarks(report))]
+    lines += [f"{_inert(line)}\n" for line in summary.explanation(report)]
+    lines += [f"- {_inert(line)}" for line in summary.remarks(report)]
     headings, rows = summary.table(report)
     if rows:
         grid = [headings, ["---"] * len(headings), *(cells for _, cells in rows)]

@@ -12,7 +12,7 @@ import click
 
 from voxgate import __version__
 from voxgate.cli import files, parity, transcribe
-from voxgate.errors import VoxgateError
+from voxgate.errors import could_not_run
 from voxgate.support.terminal import log, printable
 
 
@@ -43,15 +43,10 @@ class _Stderr(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr)
 
 
-def _could_not_run(error: Exception) -> str:
+def _message(error: Exception) -> str:
     if isinstance(error, click.UsageError):
         return error.format_message() + (f" See `{error.ctx.command_path} --help`." if error.ctx else "")
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    if isinstance(error, VoxgateError):
-        return str(error)
-    # Exit 1 would read as a verdict.
-    return f"{type(error).__name__}: {error}. If that is no fault of the input, report it with VOXGATE_DEBUG=1 set."
+    return could_not_run(error)
 
 
 def _keep_freed_memory() -> None:
@@ -79,6 +74,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except Exception as error:
         if os.environ.get("VOXGATE_DEBUG"):
             raise
-        log.error("Error: %s", _could_not_run(error))
+        log.error("Error: %s", _message(error))
         status = 2
     sys.exit(status or 0)

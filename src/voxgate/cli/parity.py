@@ -1,11 +1,13 @@
 """check and reference."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from voxgate.cli.options import PATH, build_options, request_options, say, source_options, take
+from voxgate.errors import could_not_run
 from voxgate.request import Request
 
 
@@ -19,22 +21,26 @@ from voxgate.request import Request
 @click.option("--candidate", type=PATH, metavar="DIR", help="Judge a port's dump folder, and run nothing.")
 @click.option(
     "--arithmetic",
-    type=click.Choice(["f32", "ggml", "f16", "bf16"]),
-    help="How the port rounds.  [default: ggml for transcribe.cpp and its dumps, otherwise f32]",
+    metavar="A",
+    help="How the port rounds: f32, ggml, ggml-arm, f16 or bf16; or enc=A,dec=A.  "
+    "[default: ggml for transcribe.cpp and its dumps, otherwise f32]",
 )
+@click.option("--allow", multiple=True, metavar="CAUSE", help="Accept these faults, such as 'padding-*'. Repeatable.")
 @click.option("--tolerances", type=PATH, metavar="FILE", help="Further bounds for each gate: max_abs and mean_abs.")
 @click.option("--gate", multiple=True, metavar="PATTERN", help="Judge only these gates, such as 'enc.*'. Repeatable.")
 @click.option("--screen/--no-screen", default=True, help="Look for known faults below the rounding noise.")
+@click.option("--verbose", is_flag=True, help="List every gate, with no runs folded.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON,")
 @click.option("--junit", type=PATH, metavar="FILE", help="as JUnit XML,")
 @click.option("--markdown", type=PATH, metavar="FILE", help="as Markdown,")
 @click.option("--html", type=PATH, metavar="FILE", help="or as one HTML page.")
-def check(**given: Any) -> int:
+def check(verbose: bool, **given: Any) -> int:
     """Compare a port with the Hugging Face reference at every gate."""
     from voxgate.api import Build
     from voxgate.parity.check import check
     from voxgate.parity.options import Options
     from voxgate.parity.report import data, page, text
+    from voxgate.parity.report.result import Report
 
     formats = {"json": data.as_json, "junit": data.as_junit, "markdown": text.markdown, "html": page.as_html}
     outputs = [(path, render) for name, render in formats.items() if (path := given.pop(name))]
@@ -44,10 +50,19 @@ def check(**given: Any) -> int:
             raise click.UsageError(f"{path} is an input, so the report cannot go there.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")  # fail before the long run, and leave no earlier verdict behind if it stops
-    report = check(Options(build=take(Build, given), request=take(Request, given), **given))
-    for path, render in outputs:
-        path.write_bytes(render(report).encode())
-    text.show(report)
+    options = Options(build=take(Build, given), request=take(Request, given), **given)
+
+    def write(report: Report) -> None:
+        for path, render in outputs:
+            path.write_bytes(render(report).encode())
+
+    try:
+        report = check(options)
+    except Exception as error:
+        write(replace(options.report(), error=could_not_run(error)))
+        raise
+    write(report)
+    text.show(report, verbose)
     return 0 if report.passed else 1
 
 

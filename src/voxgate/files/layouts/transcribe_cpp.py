@@ -25,6 +25,7 @@ class Finding:
 
     gate: str  # the first gate that it can reach
     message: str
+    weight: str | None = None  # the tensor, if it is in one
 
 
 def require_voxtral(file: GgufFile) -> None:
@@ -57,11 +58,11 @@ def structure_findings(file: GgufFile, hp: Hyperparameters) -> Iterator[Finding]
     for name, entry in entries.items():
         info, allowed = file.tensors.get(name), _ALLOWED_TYPES.get(entry.role, ggml.TYPES)
         if info is None:
-            yield Finding(entry.gate, f"tensor {name} is missing")
+            yield Finding(entry.gate, f"tensor {name} is missing", name)
         elif info.shape != entry.shape:
-            yield Finding(entry.gate, f"tensor {name} has shape {list(info.shape)}, not {list(entry.shape)}")
+            yield Finding(entry.gate, f"tensor {name} has shape {list(info.shape)}, not {list(entry.shape)}", name)
         elif info.type.name not in allowed:
-            yield Finding(entry.gate, f"tensor {name} is {info.type.name}, but must be {' or '.join(allowed)}")
+            yield Finding(entry.gate, f"tensor {name} is {info.type.name}, but must be {' or '.join(allowed)}", name)
     for name in file.tensors:
         if name not in entries:
             yield Finding(MEL, f"tensor {name[:80]} is not in the catalog")

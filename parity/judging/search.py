@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.model.gates import PROJECTED
 from voxgate.model.vocabulary import EOS
-from voxgate.parity.reference.model import Case
+from voxgate.parity.judging.executor import Executor
+from voxgate.parity.judging.wording import Wording
+from voxgate.parity.reference.model import IDS, Case
 from voxgate.parity.reference.stage import Loaded, Patch, Stage
 from voxgate.support.terminal import progress
 
 BRANCHES = 64
-_SPELLINGS = 16  # the best tokens of a step, among which one must go on with a port's text
+_SPELLINGS = 64  # the best tokens of a step, among which one must go on with a port's text
 _KEPT_WIDENED = 1 << 28  # weights; a decoder this small stays in memory between steps
 
 
@@ -24,9 +28,9 @@ class _Tree:
 
     def __init__(self, case: Case, audio: Tensor) -> None:
         self.case, self.reference, self.audio = case, case.reference, audio
-        self.stages = self.reference.decoder_stages(case, len(case.prompt))
+        self.stages = list(self.reference.decoder_stages(case.delay))
         small = sum(weight.numel() for stage in self.stages for weight in stage.module.parameters()) <= _KEPT_WIDENED
-        self.loaded = {stage: Loaded(stage, self.reference.weights) for stage in self.stages if small}
+        self.loaded = {stage: Loaded(stage, self.reference.loader) for stage in self.stages if small}
         self.seen: dict[Stage, tuple[Tensor, Tensor]] = {}
         self.positions = torch.arange(len(case.prompt), device=audio.device)
         self.ancestors = torch.ones(1, len(case.prompt), dtype=torch.bool, device=audio.device)
@@ -43,15 +47,12 @@ class _Tree:
         return attention(qkv[0], *self.seen[stage], attn_mask=mask, scale=kwargs["scale"], enable_gqa=True)
 
     def _run(self, ids: Tensor, audio: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
-        x = ids
-        for stage in self.stages:
-            loaded = self.loaded.get(stage) or Loaded(stage, self.reference.weights)
-            cached = Patch(
-                {F.scaled_dot_product_attention: partial(self._attend, stage, mask)}, kwargs=lambda _: kwargs
-            )
-            x = loaded.run([x, audio, ids][: len(stage.inputs)], [cached] if stage.stack else [])
-        rows = range(len(ids)) if mask is not None else [len(ids) - 1]
-        return Loaded(self.reference.head_stage(rows), self.reference.weights).run([x])
+        def cached(case: Case, stage: Stage) -> list[Patch]:
+            attend = {F.scaled_dot_product_attention: partial(self._attend, stage, mask)}
+            return [Patch(attend, kwargs=lambda _: kwargs)] if stage.stack else []
+
+        head = self.reference.head_stage(range(len(ids)) if mask is not None else [len(ids) - 1])
+        return Executor(self.case, {IDS: ids, PROJECTED: audio}, [cached], self.loaded).result([*self.stages, head])[0]
 
     def start(self) -> Tensor:
         return self._run(torch.tensor(self.case.prompt, device=self.audio.device), self.audio, None, {})
@@ -78,36 +79,48 @@ def greedy(case: Case, audio: Tensor, count: int) -> list[int]:
     return [int(token) for token in tokens]
 
 
-def spelling_path(case: Case, audio: Tensor, text: str, count: int | None) -> tuple[list[int], list[float], bool]:
-    """The likeliest tokens that spell a port's text: `count` of them, or for 2507 up to an EOS.
+@dataclass(frozen=True)
+class Spelling:
+    tokens: list[int]  # that spell the text, or as much of it as any branch could
+    complete: bool
+    exhaustive: bool  # whether every branch was followed
 
-    Also returns for each step how far behind, in logits, the next choice that would have done as well was,
-    and whether the text was spelled to its end.
-    """
 
-    def ends(tokens: list[int]) -> bool:
-        return len(tokens) == count or (tokens[-1] == EOS and not case.hp.family.streams)
-
-    def fits(tokens: list[int]) -> bool:
-        spelled = case.reference.prompter.text(tokens).replace("\r", "").strip()
-        return text == spelled if ends(tokens) else text.startswith(spelled.rstrip("\ufffd"))  # half a character
-
-    tree, text = _Tree(case, audio), text.replace("\r", "")
-    logits, tokens, rivals = tree.start(), list[int](), []
-    with progress("Following the port's text", count, "tokens") as advance:
-        # Control ids spell nothing, so the text alone sets no end.
-        while len(tokens) < (count or len(text.encode()) + _SPELLINGS):
-            values, ids = logits[0].topk(_SPELLINGS)
-            fitting = [n for n, token in enumerate(ids.tolist()) if fits([*tokens, token])]
-            rivals.append(float(values[0] - values[fitting[1] if len(fitting) > 1 else -1]))
-            if not fitting:
-                return tokens, rivals, False
-            tokens.append(int(ids[fitting[0]]))
-            if ends(tokens):
-                return tokens, rivals, True
-            logits = tree.grow(ids.new_zeros(1), ids[fitting[:1]])
+def spelling_path(
+    case: Case, audio: Tensor, wording: Wording, chosen: Mapping[int, int], widest_lead: float, branches: int
+) -> Spelling:
+    """The likeliest tokens that spell a port's text, given the ones that it is known to have `chosen`."""
+    tree = _Tree(case, audio)
+    logits, exhaustive = tree.start(), True
+    alive: list[tuple[float, list[int], bytes]] = [(0.0, [], b"")]  # the sum of its leads, its tokens, their bytes
+    best: tuple[float, list[int]] = (math.inf, [])
+    with progress("Following the port's text", None, "tokens") as advance:
+        for step in range(wording.most_tokens):
+            behind = logits.amax(1, keepdim=True) - logits
+            if step in chosen:
+                leads, ids = behind[:, [chosen[step]]], torch.full((len(alive), 1), chosen[step])
+            else:
+                leads, ids = behind.topk(_SPELLINGS, largest=False)
+                exhaustive &= bool((leads[:, -1] > widest_lead).all())
+            options = []
+            for parent, (total, tokens, spelled) in enumerate(alive):
+                for lead, token in zip(leads[parent].tolist(), ids[parent].tolist(), strict=True):
+                    longer = spelled + wording.piece(token)
+                    if lead > widest_lead and step not in chosen:
+                        break
+                    if wording.is_ended_by(token, step + 1, longer):
+                        best = min(best, (total + lead, [*tokens, token]))
+                    if wording.goes_on_after(token, step + 1, longer):
+                        options.append((total + lead, parent, token, longer))
+            options = sorted(option for option in options if option[0] < best[0])
+            exhaustive &= len(options) <= branches
+            if not (options := options[:branches]):
+                break
+            alive = [(total, [*alive[parent][1], token], spelled) for total, parent, token, spelled in options]
+            parents, next_ids = (torch.tensor([option[n] for option in options], device=audio.device) for n in (1, 2))
+            logits = tree.grow(parents, next_ids)
             advance(1)
-    return tokens, [*rivals, 0], False
+    return Spelling(best[1] or alive[0][1], bool(best[1]), exhaustive)
 
 
 def likeliest_path(
@@ -125,7 +138,7 @@ def likeliest_path(
         for step in range(max(dumped) + 1):
             if step in dumped:
                 closest[step] = dropped
-                parents = (logits - dumped[step]).norm(dim=1).argmin()[None]
+                parents = (logits - dumped[step]).double().norm(dim=1).argmin()[None]
                 ids, lead = dumped[step].argmax()[None], leads.new_zeros(1)
             else:
                 behind = logits.amax(1, keepdim=True) - logits

@@ -1,0 +1,117 @@
+"""Explain one wrong subject. A cause is named only if replaying it leaves nothing but noise."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from voxgate.model.gates import MEL, Side
+from voxgate.parity.arithmetic import Rounding
+from voxgate.parity.faults import evidence
+from voxgate.parity.faults.coarser import coarser_rounding
+from voxgate.parity.faults.forms import Form, KnownFault
+from voxgate.parity.faults.suspects import Search
+from voxgate.parity.judging import distances
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.judging.head import could_come_from_the_head
+from voxgate.parity.judging.scene import Comparison, Scene, Subject
+from voxgate.parity.report.result import Screened
+
+_NOISE_SLACK = 1.5
+
+
+@dataclass(frozen=True)
+class Cause:
+    form: Form
+    suspects: tuple[KnownFault, ...]  # its own fault, and any that this audio cannot tell from it
+    first_row: int | None = None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    assumed: Assumptions  # under which the subject holds; if it is not proved, those that came closest
+    proved: bool = True
+    causes: tuple[Cause, ...] = ()  # for the forms that were not known before
+
+
+def first_row_touched(scene: Scene, subject: Subject, without: Assumptions, form: Form) -> int | None:
+    """Rows before a fault's reach are recomputed to the last few bits."""
+    clean, faulty = scene.replay(subject, [without.exact, without.with_forms(form).exact])
+    touched = distances.wrong_rows(faulty, clean, 1e-6) if faulty.shape == clean.shape else []
+    return subject.since + touched[0] if touched and subject.gate.is_activation else None
+
+
+def is_only_noise(at: Comparison, error_before: float) -> bool:
+    """Stricter than the limits: what a named fault leaves must be no more than the imitations' own error."""
+    float32_slack = min(distances.TENSOR_FLOOR, error_before / 5)
+    return at.holds and at.error.rel_l2 <= max(_NOISE_SLACK * at.limits.noise, float32_slack)
+
+
+class Explainer:
+    def __init__(self, scene: Scene, subject: Subject, error: float) -> None:
+        self.scene, self.subject = scene, subject
+        self._error = math.inf if subject.misfit else error
+        self._search = Search(scene, subject)
+
+    def by_known(self, starts: Sequence[Assumptions]) -> Explanation | None:
+        """By what earlier gates have shown."""
+        return next((Explanation(start) for start in starts if self._holds(start)), None)
+
+    def afresh(self, starts: Sequence[Assumptions]) -> Explanation:
+        """By further known faults; failing that by a convention, or by coarser rounding, with or without them."""
+        lead = self._search.ranked(starts)[0]
+        start, resized = lead.assumed, self._search.resized(lead.assumed) if self.subject.misfit else lead
+        if resized.residual == math.inf:
+            return Explanation(start, proved=False)
+        tried = [resized.assumed]
+        if resized.assumed != start and (explanation := self._prove(start, resized.assumed, resized.assumed)):
+            return explanation
+        for assumed in self._search.leads(resized):
+            if explanation := self._prove(start, resized.assumed, assumed):
+                return explanation
+            tried.append(assumed)
+        for assumed in dict.fromkeys([tried[-1], tried[0]]):
+            for widened in self._widened(assumed):
+                if explanation := self._prove(start, resized.assumed, widened):
+                    return explanation
+        return Explanation(tried[-1], proved=False)
+
+    def _widened(self, assumed: Assumptions) -> Iterator[Assumptions]:
+        segment, arithmetic = self.scene.segment(self.subject), assumed.arithmetic
+        decoded = any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors)
+        possible = {
+            Convention.DIRECT_DFT: MEL in segment.names,
+            Convention.SHORT_BATCHES: any(arithmetic[block.side].is_ggml for block in segment.blocks),
+            Convention.SECOND_PASS: not self.subject.gate.is_activation and decoded and arithmetic.dec != Rounding.F32,
+        }
+        for convention in possible:
+            if possible[convention] and convention not in assumed.conventions:
+                assumed = assumed.with_convention(convention)
+                yield assumed
+        if coarser := coarser_rounding(self.scene, self.subject, assumed):
+            yield coarser
+
+    def _holds(self, assumed: Assumptions) -> bool:
+        at = self.scene.compare(self.subject, assumed)
+        if at.holds and self.scene.under(assumed, self.subject) is not self.scene:
+            # Another pass may feed the head another input, but the head itself must be as right as ever.
+            isolated = Comparison.of(self.subject, at.found, self.scene.replay(self.subject, assumed.variations))
+            return could_come_from_the_head(self.scene.case, at, isolated.limits)
+        return at.holds
+
+    def _prove(self, start: Assumptions, resized: Assumptions, assumed: Assumptions) -> Explanation | None:
+        """Each form beyond those of `start` must be present, or be what gave the length; others are dropped."""
+        if not self._holds(assumed):
+            return None
+        causes = [Cause(form, (form.fault,)) for form in resized.forms if form not in start.forms]
+        for form in reversed([form for form in assumed.forms if form not in resized.forms]):
+            without = assumed.without(form)
+            rivals = [rival for rival in dict.fromkeys(self._search.rivals) if rival not in assumed.forms]
+            samples = [evidence.sample(self.scene, self.subject, without, [form, *rivals])]
+            if evidence.estimate(samples, {form: 1}).verdict is Screened.PRESENT:
+                first_row = first_row_touched(self.scene, self.subject, without, form)
+                causes.append(Cause(form, evidence.suspects(samples, form, rivals), first_row))
+            else:
+                assumed = without
+        proved = is_only_noise(self.scene.compare(self.subject, assumed), self._error) if causes else False
+        return Explanation(assumed, True, tuple(causes)) if proved or (not causes and self._holds(assumed)) else None

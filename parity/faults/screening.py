@@ -1,0 +1,93 @@
+"""Look in the gates that hold for known faults below their noise."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from voxgate.model.gates import Side
+from voxgate.parity.faults import evidence
+from voxgate.parity.faults.catalogue import FORMS
+from voxgate.parity.faults.diagnosis import Diagnosis, named
+from voxgate.parity.faults.evidence import Sample, estimate
+from voxgate.parity.faults.explaining import Cause, first_row_touched
+from voxgate.parity.faults.forms import Form
+from voxgate.parity.faults.suspects import applicable
+from voxgate.parity.judging import blame
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.blame import Outcome
+from voxgate.parity.judging.distances import heat_map
+from voxgate.parity.judging.measuring import Measured
+from voxgate.parity.report.result import Screened, Status
+
+_SCREENED_BLOCKS = 4  # of each stack
+_OPEN = (Screened.CANNOT_TELL, Screened.PRESENT)
+
+
+@dataclass(frozen=True)
+class Screening:
+    verdicts: dict[str, Screened]  # by fault id
+    outcomes: dict[str, Outcome]  # with the faults that were found present
+
+
+def _assumed(diagnosis: Diagnosis, gate: str) -> Assumptions:
+    return replace(diagnosis.explained[gate], arithmetic=diagnosis.known.arithmetic)
+
+
+def _samples(measured: Measured, diagnosis: Diagnosis) -> list[Sample]:
+    """Evidence from each gate that is isolated well enough, and can settle an open question."""
+    scene, blocks_screened = measured.scene, Counter[Side]()
+    samples: list[Sample] = []
+    for subject in measured.subjects:
+        blocks = scene.segment(subject).blocks
+        if subject.gate.name not in diagnosis.explained or len(blocks) > 1 or blame.spoilers(measured, subject, ()):
+            continue
+        blocks_screened.update(block.side for block in blocks)
+        if blocks and blocks_screened[blocks[0].side] > _SCREENED_BLOCKS:
+            continue
+        assumed, tried = _assumed(diagnosis, subject.gate.name), {form for sample in samples for form in sample.tried}
+        forms = applicable(scene, subject, assumed)
+        if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in _OPEN]:
+            samples.append(evidence.sample(scene, subject, assumed, forms))
+    return samples
+
+
+def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, Cause]]:
+    """Each fault that is there, with the first gate that shows it. The clearest is taken out before the next."""
+    known: list[Form] = []
+    while True:
+        estimates = {form: estimate(samples, {form: 1}, known) for form in forms if form not in known}
+        present = [form for form, found in estimates.items() if found.verdict is Screened.PRESENT]
+        if not present:
+            return
+        best = max(present, key=lambda form: estimates[form].explained)
+        alone = {sample.gate: estimate([sample], {best: 1}, known) for sample in samples}
+        gate = next(gate for gate, found in alone.items() if found.energy and found.share + 3 * found.spread > 0.5)
+        yield gate, Cause(best, evidence.suspects(samples, best, present, known))
+        known.append(best)
+
+
+def screen(measured: Measured, diagnosis: Diagnosis) -> Screening:
+    scene, samples, outcomes = measured.scene, _samples(measured, diagnosis), dict(diagnosis.outcomes)
+    forms = [form for form in FORMS if any(form in sample.tried for sample in samples)]
+    present = list(_present(samples, forms))
+    for gate, cause in present:
+        subject, assumed, outcome = measured.gates[gate].subject, _assumed(diagnosis, gate), outcomes[gate]
+        (clean,) = scene.replay(subject, [assumed.exact])
+        message = "Within its limits, but its error holds the signature of a known fault."
+        flagged = replace(
+            outcome.excused or outcome.result,
+            status=Status.FAIL,
+            message=message,
+            heat_map=heat_map(scene.found(subject), clean),
+        )
+        fault = named(flagged, replace(cause, first_row=first_row_touched(scene, subject, assumed, cause.form)))
+        result = outcome.result if outcome.result.status is Status.FAIL else flagged
+        excused = outcome.excused or outcome.result
+        outcomes[gate] = replace(outcome, result=result, faults=(*outcome.faults, fault), follows=(), excused=excused)
+    known = [cause.form for _, cause in present]
+    # A fault is absent only if each of its forms is.
+    caution = [Screened.NOT_EXERCISED, Screened.ABSENT, Screened.CANNOT_TELL, Screened.PRESENT]
+    others = [(form.fault.id, estimate(samples, {form: 1}, known).verdict) for form in forms if form not in known]
+    verdicts = dict(sorted(others, key=lambda item: caution.index(item[1])))
+    found = {form.fault.id: Screened.PRESENT for form in (*known, *diagnosis.known.forms)}
+    return Screening(verdicts | found, outcomes)

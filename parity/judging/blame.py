@@ -1,0 +1,82 @@
+"""The second step: which wrong gates are wrong by themselves, and which only follow from another."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from voxgate.model.gates import PROMPT, Graph, Side
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.judging.distances import MARGIN
+from voxgate.parity.judging.measuring import Measured
+from voxgate.parity.judging.scene import Subject
+from voxgate.parity.reference.model import IDS
+from voxgate.parity.report.result import Fault, GateResult, Status
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What was found at a gate, before `--allow` is applied."""
+
+    result: GateResult
+    faults: tuple[Fault, ...] = ()  # that show here, whether or not for the first time
+    follows: tuple[str, ...] = ()  # the wrong gates that it inherits from
+    excused: GateResult | None = None  # the result if all those faults are allowed
+    conventions: tuple[Convention, ...] = ()
+
+
+def failing(result: GateResult) -> Outcome:
+    """For a fault that has no name."""
+    return Outcome(result, (Fault(result.name, result.message, first_row=result.first_row),))
+
+
+def inheriting(result: GateResult, ancestors: Collection[str], excused: GateResult | None = None) -> Outcome:
+    message = f"Follows from {next(iter(ancestors))}. {result.message}"
+    return Outcome(replace(result, status=Status.INHERITED, message=message), (), tuple(ancestors), excused)
+
+
+def carried_through(measured: Measured, subject: Subject) -> list[str]:
+    """The wrong gates through which the reference had to carry some of the subject's input by itself."""
+    on_the_way = measured.scene.segment(subject).names - {subject.stage.gate}
+    return [name for name, found in measured.gates.items() if name in on_the_way and found.result.wrong]
+
+
+def spoilers(measured: Measured, subject: Subject, explained: Collection[str]) -> list[str]:
+    """The gates that leave the subject's input unknown or absurd, so that it can be blamed for nothing."""
+    scene, segment = measured.scene, measured.scene.segment(subject)
+    inputs = {*segment.origin, *segment.names} - {subject.stage.gate}
+    found = [name for name in carried_through(measured, subject) if name not in explained]
+    found += [name for name, gate in measured.gates.items() if name in inputs and gate.absurd]
+    if IDS in inputs and PROMPT in scene.reader.dump and scene.reader.ids_if_sound(PROMPT) is None:
+        found.append(PROMPT)
+    if not subject.gate.is_activation or subject.gate.name not in measured.gates:
+        found += misaligned(measured)
+    if (subject.gate.step or 0) > measured.decoding.sure_steps:  # its tokens were guessed with a right model
+        earlier = scene.reader.graph.names[: scene.reader.graph.names.index(subject.gate.name)]
+        unaided = scene.unaided(scene.tokens).segment(subject).names
+        wrong = [name for name in earlier if name in measured.gates and measured.gates[name].result.wrong]
+        found += [name for name in wrong if measured.gates[name].subject.stage.gate in unaided]
+    return found
+
+
+def misaligned(measured: Measured) -> list[str]:
+    """Decoder gates of a wrong length, after which nobody knows the row that a step reads."""
+    subjects = (found.subject for found in measured.gates.values() if found.compared)
+    return [subject.gate.name for subject in subjects if subject.misfit and subject.gate.side is Side.DECODER]
+
+
+def mark_drifted(outcomes: Mapping[str, Outcome], graph: Graph) -> dict[str, Outcome]:
+    """A gate that is right for its input, but far from the reference, inherits that from its wrong ancestors."""
+    marked, usual_drift = dict(outcomes), 0.0
+    for name, outcome in outcomes.items():
+        result, ancestors = outcome.result, graph.ancestors(name)
+        if result.status is not Status.PASS or not result.accumulated:
+            continue
+        drift = result.accumulated
+        wrong = tuple(other for other in outcomes if other in ancestors and outcomes[other].result.wrong)
+        if not wrong:
+            usual_drift = max(usual_drift, drift.rel_l2)
+            continue
+        past_limits = drift.rel_l2 > (result.limit or 0) or drift.worst_row > (result.row_limit or 0)
+        if past_limits and drift.rel_l2 > MARGIN * usual_drift:
+            inherited = replace(result, status=Status.INHERITED, message="Right for its input, which is wrong.")
+            marked[name] = replace(outcome, result=inherited, follows=wrong, excused=result)
+    return marked

@@ -1,0 +1,24 @@
+"""Ways in which right ports differ from the reference. Each is accepted, with a line that says so."""
+
+from enum import Enum
+
+
+class Convention(Enum):
+    # In what a port dumps.
+    MEL_BY_FRAME = "The mel is stored as [frames, mels], as its shape says."
+    FIRST_CHUNKS = "Only the first chunks of the audio were dumped, and were compared."
+    PROMPT_ONLY = "Only the prompt's positions were dumped, and were compared."
+    LOGIT_ROWS_ONLY = "Only the positions that give logits were computed. No token depends on the others."
+    LAST_POSITION_UNRUN = "The last position was not run, as in transformers' generate. No token depends on it."
+    LAST_POSITION_TOKEN = "The last position's token was emitted too. It follows the audio's end, and was judged."
+    STOPS_AT_EOS = "Decoding stops at EOS, as in transformers' generate."
+    STATED_STOP = "The port states that it cut its output short."
+    UNNAMED_CONTROLS = "The text keeps unnamed control ids, as <SPECIAL_n>, which only stand-ins generate."
+    # In how it computes. These are imitated only for a gate that fails without them.
+    DIRECT_DFT = "The mel comes from a direct DFT with float32 angles."
+    SHORT_BATCHES = "Attention is summed in F16 outside decoding steps too, as ggml does in any short batch."
+    SECOND_PASS = "The decoder's blocks were dumped from another pass than the one that gave the logits and tokens."
+
+    @property
+    def id(self) -> str:
+        return self.name.lower().replace("_", "-")

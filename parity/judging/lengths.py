@@ -1,0 +1,59 @@
+"""How many rows a right port may dump of a gate."""
+
+from dataclasses import dataclass
+
+from voxgate.model.gates import HIDDEN, Axis, Gate, Side
+from voxgate.model.hparams import CHUNK_SAMPLES, TOKEN_SAMPLES
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.reference.model import Case
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Where a port's rows lie among those that its input gives."""
+
+    first: int = 0
+    convention: Convention | None = None
+
+
+@dataclass(frozen=True)
+class Lengths:
+    case: Case
+    positions: int  # Realtime: as many as the port has rows of audio
+    generated: int | None  # how many tokens the port gave, if that is known and its way of stopping is right
+
+    def fit(self, gate: Gate, rows: int, full: int) -> Fit | None:
+        """None if the length is wrong. `full` is what the reference makes of the port's own input."""
+        if gate.side is Side.ENCODER:
+            return Fit() if rows == full else self._audio_side(gate, rows, full)
+        if fit := Fit() if rows == full else self._text_side(rows, full):
+            return fit
+        after_attention = gate.name == HIDDEN or gate.block == self.case.hp.decoder.layers - 1
+        first = len(self.case.prompt) - 1
+        if after_attention and (first + rows == full or self._text_side(first + rows, full)):
+            return Fit(first, Convention.LOGIT_ROWS_ONLY)
+        return None
+
+    def _audio_side(self, gate: Gate, rows: int, full: int) -> Fit | None:
+        token = gate.rows_per_token
+        if not self.case.hp.family.streams:
+            whole_chunks = rows < full and rows % (token * CHUNK_SAMPLES // TOKEN_SAMPLES) == 0
+            return Fit(0, Convention.FIRST_CHUNKS) if whole_chunks else None
+        # A mel that is one token short is a fault of padding, unless the tokens show that none was lost.
+        needed = full if self.generated is None else (len(self.case.prompt) + self.generated - 1) * token
+        if rows == full - token and (needed <= rows or gate.axis is not Axis.MEL_FRAME):
+            return Fit(0, Convention.LAST_POSITION_UNRUN)
+        stopped = needed < full - token
+        return Fit(0, Convention.STOPS_AT_EOS) if stopped and needed <= rows < full else None
+
+    def _text_side(self, rows: int, full: int) -> Fit | None:
+        """`full` covers the prompt and the known tokens. Whether those end rightly is for `tokens` to say."""
+        prompt = len(self.case.prompt)
+        if not self.case.hp.family.streams:  # some ports run the last token, or even one step ahead
+            return Fit() if rows == prompt or (self.generated is not None and abs(rows - full) == 1) else None
+        if rows == prompt:
+            return Fit(0, Convention.PROMPT_ONLY)
+        if rows == self.positions - 1:
+            return Fit(0, Convention.LAST_POSITION_UNRUN)
+        least = prompt if self.generated is None else full - 1
+        return Fit() if least <= rows <= self.positions else None

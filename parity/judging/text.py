@@ -1,0 +1,87 @@
+"""The gate on the text: what the port's ids spell or, without them, what the reference could have said."""
+
+from functools import partial
+
+from voxgate.model.gates import TEXT
+from voxgate.model.vocabulary import EOS
+from voxgate.parity.engines.engine import Candidate
+from voxgate.parity.faults import symptoms
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.blame import Outcome, failing
+from voxgate.parity.judging.choices import Choice, first_stray
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.judging.decoding import stepwise, weigh_unaided
+from voxgate.parity.judging.ending import positions_left
+from voxgate.parity.judging.measuring import Measured
+from voxgate.parity.judging.prompt import first_difference, with_causes
+from voxgate.parity.judging.search import BRANCHES, spelling_path
+from voxgate.parity.judging.tokens import own_logits
+from voxgate.parity.judging.wording import UNNAMED_CONTROL, Wording, plain
+from voxgate.parity.report.result import GateResult, Status
+
+_WIDENINGS = 3
+
+
+def _wording(measured: Measured, candidate: Candidate) -> Wording:
+    owed, cap = positions_left(measured), candidate.text_tokens or candidate.request.max_tokens
+    counts = (() if owed is None else (owed, owed + 1)) + ((cap,) if cap and (owed is None or cap < owed) else ())
+    return Wording(
+        measured.scene.case.reference.prompter,
+        plain(candidate.dump.text()),
+        candidate.prints_unnamed_controls,
+        counts,
+        eos_must_end=owed is None,
+        runs_on=candidate.text_tokens is not None,
+        cut_short=candidate.text_tokens is not None and "stop_reason" in candidate.dump.sidecar(TEXT),
+    )
+
+
+def _passing(wording: Wording, origin: str, message: str = "") -> Outcome:
+    kept = wording.prints_unnamed_controls and UNNAMED_CONTROL.search(wording.text)
+    result = GateResult(TEXT, Status.PASS, message, limit=0, limit_origin=origin)
+    return Outcome(result, conventions=(Convention.UNNAMED_CONTROLS,) if kept else ())
+
+
+def judge_text(measured: Measured, candidate: Candidate, tokens: list[int]) -> Outcome:
+    wording = _wording(measured, candidate)
+    found, wanted = wording.text, wording.spell(tokens)
+    # mistral-common's own decoding breaks a character whose bytes stand on both sides of a control id.
+    if found in (wanted, plain(wording.prompter.tokenizer.decode(tokens))):
+        return _passing(wording, "exact")
+    at = first_difference(found, wanted)
+    message = f"From character {at} it has {found[at : at + 24]!r}, but its tokens spell {wanted[at : at + 24]!r}."
+    return with_causes(GateResult(TEXT, Status.FAIL, message), symptoms.of_text(wording.prompter, tokens, found))
+
+
+def judge_text_alone(measured: Measured, candidate: Candidate, assumed: Assumptions) -> Outcome:
+    """The reference must be able to spell the text, straying only at near-ties."""
+    assert measured.audio is not None
+    scene, wording = measured.scene, _wording(measured, candidate)
+    chosen = {step: logits.topk(2) for step, logits in own_logits(measured, candidate).items()}
+    certain = {step: int(top.indices[0]) for step, top in chosen.items() if top.values[0] > top.values[1]}
+    search = partial(spelling_path, scene.case, measured.audio, wording, certain)
+    # The likeliest spelling shows the noise of each step, which then bounds a search of all the others.
+    spelling, searched = search(float("inf"), 1), 0.0
+    for _ in range(1 + _WIDENINGS):
+        weighed = spelling.tokens if spelling.complete else [*spelling.tokens, EOS]
+        choices = weigh_unaided(scene, stepwise(assumed, scene.case), weighed)
+        if spelling.complete and first_stray(choices) is None:
+            rest = f"Its first {len(weighed)} tokens were followed." if wording.runs_on and EOS not in weighed else ""
+            return _passing(wording, "exact, but for near-ties", rest)
+        if (widest := max(choice.allowed for choice in choices)) <= searched:
+            break
+        spelling, searched = search(1.1 * widest, BRANCHES), 1.1 * widest
+    if not spelling.exhaustive:
+        message = "Too many near-ties to follow without the port's ids: dump `tokens`."
+        return Outcome(GateResult(TEXT, Status.UNDECIDED, message))
+    return failing(GateResult(TEXT, Status.FAIL, _departure(wording, choices, certain)))
+
+
+def _departure(wording: Wording, choices: list[Choice], certain: dict[int, int]) -> str:
+    stray = first_stray(choices)
+    step = len(choices) - 1 if stray is None else stray
+    wanted = wording.spell([*(choice.token for choice in choices[:step]), certain.get(step, choices[step].best)])
+    found, at = wording.text, first_difference(wording.text, wanted)
+    if at == len(wanted) < len(found):
+        return f"From character {at} it has {found[at : at + 24]!r}, which the reference does not go on with."
+    return f"From character {at} it has {found[at : at + 24]!r}, but the reference goes on with {wanted[at:]!r}."

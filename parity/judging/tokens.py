@@ -1,0 +1,162 @@
+"""The gate on the generated ids: each against the port's own logits and against the reference's, and their end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from voxgate.model.gates import HIDDEN, TEXT, TOKENS, Side
+from voxgate.model.vocabulary import EOS
+from voxgate.parity.arithmetic import Rounding
+from voxgate.parity.engines.engine import Candidate
+from voxgate.parity.faults.diagnosis import Diagnosis
+from voxgate.parity.faults.symptoms import NOT_ARGMAX
+from voxgate.parity.judging import blame
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.blame import Outcome
+from voxgate.parity.judging.choices import Choice, first_stray, weigh
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.judging.decoding import stepwise, weigh_unaided
+from voxgate.parity.judging.ending import Ending, judge_ending
+from voxgate.parity.judging.measuring import Measured
+from voxgate.parity.judging.wording import plain
+from voxgate.parity.report.result import Fault, GateResult, Status
+
+# A port may take the argmax of log-probabilities in its own type, where two close ones become equal.
+_LAST_BIT = {Rounding.BF16: 2**-7, Rounding.F16: 2**-10}
+
+
+@dataclass(frozen=True)
+class _View:
+    """The tokens as the reference sees them under some assumptions."""
+
+    assumed: Assumptions
+    choices: list[Choice]
+    ending: Ending
+
+    @property
+    def holds(self) -> bool:
+        return first_stray(self.choices) is None and self.ending.status is not Status.FAIL
+
+
+def own_logits(measured: Measured, candidate: Candidate) -> Mapping[int, Tensor]:
+    """By step, the logits from which the port chose."""
+    return measured.scene.reader.logits_by_step() if candidate.logits_chose_tokens else {}
+
+
+def wrong_ancestors(measured: Measured, diagnosis: Diagnosis) -> tuple[list[str], list[str]]:
+    """The wrong gates that bear on what the reference expects of the tokens, and those of them that have no name."""
+    head_input = measured.scene.whole(HIDDEN)
+    anchor = measured.scene.anchors.get(HIDDEN)
+    logits = [
+        name for name, found in measured.gates.items() if found.result.wrong and not found.subject.gate.is_activation
+    ]
+    carried = [] if anchor and anchor.whole else blame.carried_through(measured, head_input)
+    own = measured.gates.get(HIDDEN)
+    carried += [HIDDEN] * bool(own and own.result.wrong and not (anchor and anchor.whole))
+    wrong = [name for name in (*carried, *logits) if diagnosis.outcomes[name].result.wrong]
+    spoiled = [
+        name for name, found in measured.gates.items() if found.absurd and found.subject.gate.side is Side.DECODER
+    ]
+    spoiled += [] if anchor and anchor.whole else blame.spoilers(measured, head_input, diagnosis.explained)
+    spoiled += blame.misaligned(measured)
+    return wrong, [*spoiled, *(name for name in wrong if name not in diagnosis.explained)]
+
+
+class TokenJudge:
+    def __init__(self, measured: Measured, candidate: Candidate, declared: Assumptions) -> None:
+        self.measured, self.candidate, self.declared = measured, candidate, declared
+        self.scene, self.logits = measured.scene, own_logits(measured, candidate)
+        self.tokens = self._with_unfed_token(list(measured.decoding.generated or []))
+        self.as_declared = self._view(declared, self._weighed(declared, measured.hidden))
+
+    @property
+    def _weighable(self) -> list[int]:
+        """The tokens and then an EOS, as far as the decoder has positions for."""
+        return [*self.tokens, EOS][: len(self.scene.tokens) + 1]
+
+    def _weighed(self, assumed: Assumptions, hidden: Sequence[Tensor]) -> list[Choice]:
+        return weigh(self.scene.case, assumed, hidden, self._weighable)
+
+    def _with_unfed_token(self, tokens: list[int]) -> list[int]:
+        """Embeddings show only the tokens that were fed. The text shows whether one more was generated."""
+        dump, spell = self.candidate.dump, self.scene.case.reference.prompter.text
+        if TOKENS in dump or TEXT not in dump or len(tokens) > len(self.scene.tokens):
+            return tokens
+        following = weigh(self.scene.case, self.declared, self.measured.hidden, [*tokens, EOS])[-1].likeliest
+        options = (tokens, *([*tokens, token] for token in following))
+        return next((option for option in options if plain(spell(option)) == plain(dump.text())), tokens)
+
+    def _view(self, assumed: Assumptions, choices: list[Choice]) -> _View:
+        count = len(self.tokens)
+        eos = choices[count] if len(choices) > count else None
+        if eos and count in self.logits and self._behind_own_best(count, EOS):
+            eos = replace(eos, allowed=-1)
+        return _View(assumed, choices[:count], judge_ending(self.measured, self.candidate, self.tokens, eos))
+
+    def _behind_own_best(self, step: int, token: int) -> float:
+        logits = self.logits[step].double()
+        lead = float(logits.max() - logits[token])
+        tie = _LAST_BIT.get(self.declared.arithmetic.dec, 2**-23) * float(logits.logsumexp(0) - logits[token])
+        return lead if lead > tie else 0
+
+    def _not_argmax(self) -> Iterator[Fault]:
+        for step in sorted(self.logits.keys() & range(len(self.tokens))):
+            if lead := self._behind_own_best(step, self.tokens[step]):
+                best = int(self.logits[step].argmax())
+                message = (
+                    f"Token {step} is {self.tokens[step]}, but the port's own logits put {best} ahead by {lead:.3g}."
+                )
+                yield Fault(TOKENS, message, (NOT_ARGMAX.id,), NOT_ARGMAX.remedy, step)
+                return
+
+    def _views(self, known: Assumptions) -> Iterator[_View]:
+        """As declared; with what the other gates have shown; and as chosen in a pass that was not dumped."""
+        yield self.as_declared
+        if known != self.declared:
+            yield self._view(known, self._weighed(known, self.scene.hidden(known)))
+        if known.arithmetic.dec is not Rounding.F32:
+            other = stepwise(known, self.scene.case)
+            if any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors):
+                other = other.with_convention(Convention.SECOND_PASS)
+            if other != known:
+                yield self._view(other, weigh_unaided(self.scene, other, self._weighable))
+
+    def _faults(self, view: _View, not_argmax: bool) -> Iterator[Fault]:
+        if (step := first_stray(view.choices)) is not None and not not_argmax:
+            choice = view.choices[step]
+            message = f"Token {step} is {choice.token}, but the reference chooses {choice.best} by {choice.lead:.3g}"
+            if choice.is_near_tie:
+                message += ". Rounding could explain that once, but not as often as the port loses such near-ties."
+            else:
+                message += f" in logits, and rounding explains {choice.allowed:.3g} at that step."
+            yield Fault(TOKENS, message, first_row=step)
+        if view.ending.status is Status.FAIL:
+            cause = view.ending.cause
+            yield Fault(TOKENS, view.ending.message, (cause.id,) if cause else (), cause.remedy if cause else "")
+
+    def outcome(self, diagnosis: Diagnosis) -> Outcome:
+        wrong, unexplained = wrong_ancestors(self.measured, diagnosis)
+        own_faults, views = list(self._not_argmax()), []
+        for view in self._views(diagnosis.known):
+            views.append(view)
+            if view.holds or unexplained:
+                break
+        view = views[-1]
+        faults = list(self._faults(view, bool(own_faults)))
+        ties = sum(choice.lead > 0 for choice in view.choices)
+        origin = "the port's own logits, and the noise of each step's logits in the reference"
+        message = view.ending.message or f"{len(self.tokens)} tokens, {ties} of them at near-ties."
+        status = Status.UNDECIDED if view.ending.status is Status.UNDECIDED else Status.PASS
+        held = GateResult(TOKENS, status, message, limit_origin=origin)
+        conventions = tuple(
+            filter(None, [view.ending.convention, *view.assumed.conventions - diagnosis.known.conventions])
+        )
+        if faults and unexplained and not own_faults:
+            return blame.inheriting(replace(held, message=faults[0].message), unexplained)
+        if faults := own_faults + ([] if unexplained else faults):
+            failed = replace(held, status=Status.FAIL, message=faults[0].message, first_row=faults[0].first_row)
+            return Outcome(failed, tuple(faults), excused=held, conventions=conventions if view.holds else ())
+        if wrong and view is not self.as_declared:
+            return blame.inheriting(replace(held, message="The tokens are those that its fault gives."), wrong, held)
+        return Outcome(held, conventions=conventions)

@@ -1,0 +1,54 @@
+"""A port's text, and which sequences of tokens spell it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from voxgate.model.vocabulary import CONTROL_TOKENS, EOS
+from voxgate.parity.reference.prompts import Prompter
+
+UNNAMED_CONTROL = re.compile(r"<SPECIAL_\d+>")
+_SILENT_TOKENS = 64  # control ids spell nothing, so a text alone sets no end to its tokens
+
+
+def plain(text: str) -> str:
+    """Without what a file or a terminal does to it."""
+    return text.replace("\r", "").strip()
+
+
+@dataclass(frozen=True)
+class Wording:
+    prompter: Prompter
+    text: str
+    prints_unnamed_controls: bool
+    counts: tuple[int, ...]  # how many tokens there are, unless an EOS ends them
+    eos_must_end: bool
+    runs_on: bool = False  # past that many tokens, unjudged
+    cut_short: bool = False  # from outside, after any token
+
+    @cached_property
+    def most_tokens(self) -> int:
+        return max(self.counts, default=len(self.text.encode()) + _SILENT_TOKENS)
+
+    def piece(self, token: int) -> bytes:
+        if self.prints_unnamed_controls and token < CONTROL_TOKENS:
+            name = self.prompter.tokenizer.id_to_piece(token)
+            return name.encode() if UNNAMED_CONTROL.fullmatch(name) else b""
+        return self.prompter.piece(token)
+
+    def spell(self, tokens: Iterable[int]) -> str:
+        return plain(b"".join(map(self.piece, tokens)).decode(errors="replace"))
+
+    def _begins_with(self, spelled: bytes) -> bool:
+        """The last character may still lack some bytes."""
+        return self.text.startswith(plain(spelled.decode(errors="replace").removesuffix("\ufffd")))
+
+    def is_ended_by(self, token: int, count: int, spelled: bytes) -> bool:
+        if self.runs_on and count in self.counts and token != EOS:
+            return self._begins_with(spelled)
+        may_end = token == EOS or count in self.counts or (self.cut_short and count > 1)
+        return may_end and self.text == plain(spelled.decode(errors="replace"))
+
+    def goes_on_after(self, token: int, count: int, spelled: bytes) -> bool:
+        return count < self.most_tokens and not (token == EOS and self.eos_must_end) and self._begins_with(spelled)
