@@ -1,6 +1,6 @@
 """How a port says that it rounds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 from voxgate.errors import VoxgateError
@@ -43,9 +43,6 @@ class Arithmetic:
 
     def __getitem__(self, side: Side) -> Rounding:
         return getattr(self, side)
-
-    def on(self, side: Side, rounding: Rounding) -> "Arithmetic":
-        return replace(self, **{side.value: rounding})
 
     def __str__(self) -> str:
         return self.enc.value if self.enc is self.dec else f"enc={self.enc},dec={self.dec}"

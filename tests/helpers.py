@@ -18,6 +18,7 @@ from voxgate.fixtures import build, shapes, weights
 from voxgate.fixtures.probes import clip_path
 from voxgate.parity.check import check
 from voxgate.parity.options import Options
+from voxgate.parity.report.data import verdict_text
 from voxgate.request import Request
 from voxgate.support import cache
 
@@ -55,7 +56,7 @@ def checked(name, audio=SHORT, **options):
 
 
 def assert_passes(report):
-    assert report.passed, (report.failure and report.failure.gate, report.findings, report.problems, report.causes)
+    assert report.passed, verdict_text(report)
 
 
 def dumped(name, folder, audio=SHORT, request=None):
@@ -142,11 +143,12 @@ def tensor_bytes(path):
     return {name: (info.type.name, file.packed(name).tobytes()) for name, info in file.tensors.items()}
 
 
-def hf_model(folder, dtype="float32"):
+def hf_model(folder, dtype="float32", **options):
     import transformers
 
     architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
-    loaded, info = getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    load = getattr(transformers, architecture).from_pretrained
+    loaded, info = load(folder, dtype=dtype, output_loading_info=True, **options)
     assert not info["missing_keys"] and not info["unexpected_keys"]
     return loaded.eval()
 

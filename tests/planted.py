@@ -140,13 +140,60 @@ def centred_convolutions(model, patcher):
     before(model.enc.embedder, lambda mel, context: (mel, None))
 
 
-def halved(module):
+def both_stride_2(model, patcher):
+    in_one_piece(patcher)
+    after(model.enc.embedder.convs[0], lambda rows: rows[::2])
+    before(model.proj, lambda frames: frames[: len(frames) // 4 * 4])
+
+
+def pooled(model, patcher):
+    in_one_piece(patcher)
+    before(model.proj, lambda frames: frames[: len(frames) // 8 * 8].unflatten(0, (-1, 2)).mean(1))
+
+
+def unfilled(model, patcher):
+    """The mel ends where the silence after the last sample does, inside a token."""
+
+    def consume(original, stream, samples):
+        heard.append(stream._heard)
+        return original(stream, samples)
+
+    heard = []
+    in_one_piece(patcher)
+    wrap(patcher, realtime.Stream, "_consume", consume)
+    after(model.enc.mel, lambda mel: mel[: len(mel) - 8 + heard[-1] % 1280 // 160])
+    before(model.proj, lambda frames: frames[: len(frames) // 4 * 4])
+
+
+def skipped(block):
     def patch(model, patcher):
-        in_one_piece(patcher)
-        after(model.get_submodule(module), lambda rows: rows[::2])
-        before(model.proj, lambda frames: frames[: len(frames) // 4 * 4])
+        model.get_submodule(block).register_forward_hook(lambda _, inputs, output: inputs[0], prepend=True)
 
     return patch
+
+
+def picking(rank, from_step=0):
+    """Take the token of this rank, where 0 is the best."""
+
+    def patch(model, patcher):
+        def pick(hidden):
+            picks.append(model.dec.logits_raw(hidden[-1:])[0].topk(rank + 1).indices)
+            return int(picks[-1][rank if len(picks) > from_step else 0])
+
+        picks, model.dec.pick = [], pick
+
+    return patch
+
+
+def repeat_guard(repeats):
+    def stop(tokens, *_):
+        return "eos" * (tokens[-repeats:] == tokens[-1:] * repeats)
+
+    return lambda _, patcher: patcher.setattr(chunked, "_stop_reason", stop)
+
+
+def with_control_names(tokenizer, ids):
+    return b"".join(tokenizer.piece(n) or tokenizer._tokens[n].encode() for n in ids).decode(errors="replace")
 
 
 def tanh_gelu(*prefixes):
@@ -233,6 +280,11 @@ def cache_axes_swapped(model, patcher):
 
 def fusion(change):
     return lambda model, patcher: before(model.dec.audio_injected, change)
+
+
+def decoder_in_bf16(model, patcher):
+    for block in model.dec.block:
+        after(block, lambda rows: rows.bfloat16().float())
 
 
 def overflow(model, patcher):
@@ -325,10 +377,11 @@ PLANTS = [
     Plant("linear resampler", "2507", MEL, patch=lambda *_: None, clip="48 kHz"),
     Plant("padding-left-missing", "2602", MEL, patch=on_new_stream(lambda s: setattr(s, "_pending", s._pending[:200]))),
     Plant("padding-right-missing", "2602", MEL, patch=right_padding(-6)),
-    Plant("right padding constant", "2602", MEL, patch=right_padding(2), request=Request(delay_ms=1200)),
+    Plant("padding-right-miscounted", "2602", MEL, patch=right_padding(2), request=Request(delay_ms=1200)),
+    Plant("padding-last-token-unfilled", "2602", MEL, patch=unfilled),
 
     Plant("stem-padded-both-sides", "2602", STEM, patch=centred_convolutions),
-    Plant("stem-both-stride-2", "2602", STEM, patch=halved("enc.embedder")),
+    Plant("stem-both-stride-2", "2602", STEM, patch=both_stride_2),
     Plant("conv context lost between feeds", "2602", STEM, request=Request(stream=True, stream_chunk_ms=130),
           patch=lambda model, _: before(model.enc.embedder, lambda mel, context: (mel, {}))),
     Plant("stem-gelu-tanh", "2507", ENC0, patch=tanh_gelu("enc.embedder")),
@@ -339,6 +392,8 @@ PLANTS = [
     Plant("enc-positions-interleaved", "2507", ENC0,
           tensors(lambda table: np.dstack(np.hsplit(table, 2)).reshape(table.shape), "enc.pos_emb.weight")),
     Plant("enc-positions-misspaced", "2507", ENC0, tensors(misspaced, "enc.pos_emb.weight")),
+    Plant("enc-positions-16-bit", "2507", ENC0, tensors(lambda table: table.astype(np.float16), "enc.pos_emb.weight")),
+    Plant("enc-block-skipped", "2602", "enc.block.1.out", patch=skipped("enc.block.1")),
     Plant("enc-bias-dropped from q", "2507", ENC0, tensors(np.zeros_like, "enc.*.attn.q.bias")),
     Plant("enc-bias-dropped in block 2", "2602", "enc.block.2.out", tensors(np.zeros_like, "enc.*.2.ffn.down.bias")),
     *_stack("enc", "2507", 48, rotary=False),
@@ -348,7 +403,7 @@ PLANTS = [
     Plant("proj-frame-order reversed", "2507", "proj.out", frames_in(lambda rows: rows[:, ::-1])),
     Plant("proj-frame-order by channel", "2602", "proj.out",
           frames_in(lambda rows: rows.reshape(len(rows), -1, 4).swapaxes(1, 2))),
-    Plant("proj-pooled", "2602", "proj.out", patch=halved("proj"), request=Request(delay_ms=560)),
+    Plant("proj-pooled", "2602", "proj.out", patch=pooled, request=Request(delay_ms=560)),
     Plant("audio-rounded-to-bf16", "2507", FUSED,
           patch=fusion(lambda x, audio, ids: (x, audio.bfloat16().float(), ids))),
     Plant("audio-spliced", "2602", FUSED, patch=fusion(lambda x, audio, ids: (0 * x, audio, ids))),
@@ -364,6 +419,8 @@ PLANTS = [
           patch=on_new_stream(lambda stream: setattr(stream, "_scales", stream.model.dec.ffn_scales(6)))),
     Plant("ada-gelu-tanh", "2602", DEC0, patch=tanh_gelu("dec.block")),
     Plant("a matrix 10% too large", "2507", "dec.block.1.out", tensors(lambda w: w * 1.1, "dec.blocks.1.ffn.down.*")),
+    Plant("dec-block-skipped", "2507", "dec.block.2.out", patch=skipped("dec.block.2")),
+    Plant("rounding-coarser", "2507", DEC0, patch=decoder_in_bf16),
     Plant("F16 overflow", "2507", "dec.block.1.out", patch=overflow),
     Plant("head-tied", "2507", "dec.logits_raw",
           lambda file: file.change(lambda _: file.tensors["dec.token_embd.weight"], "dec.output.weight")),
@@ -380,11 +437,13 @@ PLANTS = [
           patch=lambda model, _: setattr(model.tokenizer, "encode", lambda text: [1000 + b for b in text.encode()])),
     Plant("a text token taken for a stop", "2507", "tokens",
           patch=lambda _, patcher: patcher.setattr(chunked, "_stop_reason", lambda ids, *_: "eos" * (len(ids) == 10))),
-    Plant("EOS ends the stream", "2602", "tokens", patch=flushed(lambda tokens: tokens[:20])),
+    Plant("tokens-not-argmax", "2507", "tokens", patch=picking(1, from_step=3)),
+    Plant("tokens-repeat-guard", "tiny-2507", "tokens", patch=repeat_guard(5), clip="long"),
+    Plant("a stream that stops with no EOS", "2602", "tokens", patch=flushed(lambda tokens: tokens[:20])),
     Plant("last syllable lost at flush", "2602", "tokens", patch=flushed(lambda tokens: tokens[:-2])),
     Plant("last syllable doubled at flush", "2602", "tokens", patch=flushed(lambda tokens: tokens + tokens[-2:])),
     Plant("text-control-ids", "speaking-2602", "text",
-          patch=spelled(lambda self, n: self.piece(n).decode(errors="ignore") or self._tokens[n])),
+          patch=lambda _, patcher: patcher.setattr(tokenizer.Tokenizer, "decode", with_control_names)),
     Plant("text-split-characters", "speaking-2602", "text",
           patch=spelled(lambda self, n: self.piece(n).decode(errors="replace"))),
 ]

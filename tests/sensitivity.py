@@ -14,7 +14,8 @@ from tests import helpers
 from tests.planted import PLANTS, TOKENS_KEPT, Plant, after, before
 from voxgate import runtime
 from voxgate.audio import load_audio
-from voxgate.parity.engines import transcribe_cpp
+from voxgate.parity.engines.engine import Job
+from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.report.result import Report, Screened
 from voxgate.runtime.layers import Attention, Linear
@@ -57,12 +58,22 @@ class Outcome:
         return self.report.first_failure == self.plant.gate
 
     @property
+    def suspects(self):
+        return [set(fault.suspects) for fault in self.report.faults if fault.suspects]
+
+    @property
     def named(self):
-        return bool(self.report.causes) and not self.misnamed
+        """Each of the plant's faults has its name."""
+        return bool(self.ids) and self.ids <= set().union(*self.suspects) and not self.misnamed
 
     @property
     def misnamed(self):
-        return any(not self.ids & set(cause.split("|")) for cause in self.report.causes)
+        return any(not self.ids & suspects for suspects in self.suspects)
+
+    @property
+    def surplus(self):
+        """Whether more faults are listed than were planted."""
+        return len(self.report.faults) > 1 + len(self.plant.also)
 
     @property
     def undecidable(self):
@@ -72,9 +83,9 @@ class Outcome:
         if self.report.passed:
             return "undecidable" if self.undecidable else "MISSED"
         if self.misnamed:
-            return f"MISNAMED {self.report.causes}"
+            return f"MISNAMED {self.suspects}"
         where = "" if self.located else f" at {self.report.first_failure}"
-        return ("named" if self.named else "located") + where + " (engine)" * self.by_engine
+        return ("named" if self.named else "located") + where + " and others" * self.surplus + " (engine)" * self.by_engine
 
 
 def run(plant, arithmetic, kind="auto"):
@@ -87,7 +98,7 @@ def run(plant, arithmetic, kind="auto"):
             gguf = edited.write(folder / "edited.gguf")
         model = runtime.load(gguf)
         if by_engine := bool(arithmetic == "ggml" and plant.edit and plant.engine_obeys):
-            transcribe_cpp.run(gguf, model.hp, samples, request, dump)
+            TranscribeCpp().run(Job(model.hp, samples, request, gguf), dump)
         else:
             with pytest.MonkeyPatch.context() as patcher:
                 if plant.patch:
@@ -106,18 +117,21 @@ def main(words):
     rows = []
     for plant in (plant for plant in PLANTS if not words or any(word in plant.label for word in words)):
         rows.append((run(plant, "f32"), run(plant, "ggml")))
+        if os.environ.get("DBG"):
+            for o in rows[-1]:
+                if o.surplus or o.misnamed or not o.located or o.named != bool(o.ids): print("   ", [(f.gate, f.suspects, f.message[:150]) for f in o.report.faults])
         print(f"| {plant.label} | `{plant.gate}` | {rows[-1][0]} | {rows[-1][1]} |", flush=True)
     exact, rounded = zip(*rows, strict=True)
     nameable = sum(bool(outcome.ids) for outcome in exact)
     for title, outcomes in (("\nfloat32", exact), ("ggml rounding", rounded)):
         caught = sum(not outcome.report.passed for outcome in outcomes)
-        located, named, misnamed, undecidable = (
+        located, named, misnamed, surplus, undecidable = (
             sum(getattr(outcome, count) for outcome in outcomes)
-            for count in ("located", "named", "misnamed", "undecidable")
+            for count in ("located", "named", "misnamed", "surplus", "undecidable")
         )
         print(
             f"{title}: {caught} of {len(rows)} caught, {located} at the right first gate; {named} of {nameable} "
-            f"nameable ones named, {misnamed} misnamed, {undecidable} undecidable"
+            f"nameable ones named, {misnamed} misnamed, {surplus} with other faults listed, {undecidable} undecidable"
         )
     return (
         all(outcome.located for outcome in exact)

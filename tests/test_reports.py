@@ -39,7 +39,7 @@ def test_a_failure_in_every_format(cli, tmp_path):
     logits = next(gate for gate in report["gates"] if gate["name"] == "dec.logits_raw")
     assert logits["logits"]["kl_divergence"] > 0 and "from dec.out_before_head" in logits["limit_origin"]
 
-    assert re.search(r"dec.block.0.out +FAIL \(first\)", result.out)
+    assert re.search(r"dec.block.0.out +FAIL \(1\)", result.out)
     assert result.out.splitlines()[-1].startswith("Reproduce: voxgate check")
     again = cli(*shlex.split(report["command"])[1:], "--json", "again.json")
     assert again.status == 1 and json.loads(Path("again.json").read_text())["gates"] == report["gates"]

@@ -18,11 +18,14 @@ from tests.helpers import (
     keep_gates,
     model,
 )
+from tests.planted import after
+from tests.sensitivity import round_like_ggml
 from voxgate import api, runtime
 from voxgate.audio import load_audio
 from voxgate.convert.presets import PRESETS
-from voxgate.model.gates import gate_names
-from voxgate.parity.engines import transcribe_cpp
+from voxgate.model.gates import Graph
+from voxgate.parity.engines.engine import Job
+from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.report.result import Status
 from voxgate.request import Request
 
@@ -41,7 +44,7 @@ def assert_every_gate_holds_at_float32(report):
 def test_the_runtime_at_the_real_depth(name, clip):
     report = checked(name, clip)
     assert_every_gate_holds_at_float32(report)
-    assert [gate.name for gate in report.gates] == gate_names(api.open_checkpoint(name).hp)
+    assert [gate.name for gate in report.gates] == Graph(api.open_checkpoint(name).hp).names
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,8 @@ def test_the_engine_runs_a_file_of_mixed_types():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_folder_that_the_engine_dumped_needs_no_options(stream, tmp_path):
-    transcribe_cpp.run(gguf("2602"), runtime.load(gguf("2602")).hp, load_audio(SHORT), Request(stream=stream), tmp_path)
+    job = Job(runtime.load(gguf("2602")).hp, load_audio(SHORT), Request(stream=stream), gguf("2602"))
+    TranscribeCpp().run(job, tmp_path)
     report = checked("2602", candidate=tmp_path)
     assert_passes(report)
     assert report.arithmetic == "ggml"
@@ -153,16 +157,15 @@ def test_sparse_dumps(family, gates, tmp_path):
 
 
 def test_a_port_that_takes_the_other_side_of_a_near_tie(tmp_path):
-    from tests.sensitivity import round_like_ggml
-
-    def pick(hidden):
-        best = loaded.dec.logits_raw(hidden[-1:])[0].topk(2)
+    def overturn(logits):
+        best = logits[0].topk(2)
         leads.append(float(best.values[0] - best.values[1]))
-        return int(best.indices[int(len(leads) > 1 and leads[-1] < 0.02)])
+        if len(leads) > 1 and leads[-1] < 0.02:
+            logits[0, best.indices] = best.values.flip(0)
 
     loaded, leads = runtime.load(gguf("2507")), []
     round_like_ggml(loaded)
-    loaded.dec.pick = pick
+    after(loaded.dec.logits_raw, overturn)
     runtime.transcribe(loaded, load_audio(SHORT), Request(max_tokens=40), dump=tmp_path, dump_steps=range(40))
     tie = next(step for step, lead in enumerate(leads) if step and lead < 0.02)
     assert_passes(checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False))

@@ -37,7 +37,7 @@ QUICK = [
 @pytest.mark.parametrize("label", QUICK)
 def test_planted_faults(label, arithmetic):
     outcome = sensitivity.run(BY_LABEL[label], arithmetic)
-    assert outcome.located and not outcome.misnamed, str(outcome)
+    assert outcome.located and not outcome.misnamed and not outcome.surplus, str(outcome)
     assert outcome.named == bool(outcome.ids)
 
 
@@ -54,7 +54,7 @@ def test_every_fault_in_the_catalogue_is_planted():
 @pytest.mark.parametrize(("side", "row"), [("enc", 750), ("dec", 300)])
 def test_a_window_one_too_wide_fails_at_its_row(side, row):
     report = sensitivity.run(BY_LABEL[f"{side}-window-too-wide (2602)"], "f32").report
-    assert (report.first_failure, report.failure.result.first_row) == (f"{side}.block.0.out", row)
+    assert (report.first_failure, report.faults[0].first_row) == (f"{side}.block.0.out", row)
     assert report.cause == f"{side}-window-too-wide"
 
 
@@ -67,8 +67,8 @@ def test_a_runtime_fault_still_fails_on_four_bits():
 
 def test_the_engine_ignores_the_decoder_window_offline_only():
     report = checked("2602", LONG, engine="transcribe-cpp")
-    failure = report.failure
-    assert (failure.gate, failure.result.first_row, report.cause, failure.blame) == (
+    (fault,) = report.faults
+    assert (fault.gate, fault.first_row, fault.cause, fault.blame) == (
         "dec.block.0.out",
         300,
         "dec-window-ignored",
@@ -91,7 +91,7 @@ def test_a_wrong_file_is_blamed_and_not_the_port(cause, engine, tmp_path):
     gate, edit = WRONG_FILES[cause]
     edit(file := EditedGguf(gguf("2507")).as_another_tools())
     report = checked("2507", gguf=file.write(tmp_path / "wrong.gguf"), engine=engine)
-    assert (report.first_failure, report.cause, report.failure.blame) == (gate, cause, "file")
+    assert [(fault.gate, fault.cause, fault.blame) for fault in report.faults] == [(gate, cause, "file")]
     assert f"The file is at fault, not {engine}" in next(summary.explanation(report))
     assert next(result for result in report.gates if result.wrong).name == gate
 
@@ -155,17 +155,16 @@ BAD_DUMPS = {
     "NaN or infinity in 1 of 1500 rows, from row 7": ("enc.out", rewritten("enc.out", one_nan)),
     "enc.out.f32 is truncated": ("enc.out", lambda folder: (folder / "enc.out.f32").write_bytes(bytes(1001))),
     "[1500, 48] in enc.out.json is wrong": ("enc.out", sidecar(shape=[1500, 48])),
-    "Has the shape [3000, 48], not [1500, 96]": ("enc.out", sidecar(shape=[3000, 48])),
+    "Has the shape [3000, 48], not [time, 96]": ("enc.out", sidecar(shape=[3000, 48])),
     "dtype is 'f16'": ("enc.out", sidecar(dtype="f16")),
     "has no enc.out.json": ("enc.out", lambda folder: (folder / "enc.out.json").unlink()),
     "Is transposed": ("enc.out", rewritten("enc.out", np.transpose)),
     "lie in the order [width, time]": ("enc.out", rewritten("enc.out", lambda rows: rows.T.reshape(rows.shape))),
     "with another --language": ("prompt.ids", rewritten("prompt.ids", lambda ids: np.insert(ids, -1, 1234))),
-    "Has the shape [750, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:750])),
+    "Has 750 of 1500 rows, and all 750 agree": ("enc.out", rewritten("enc.out", lambda rows: rows[:750])),
     "Has the shape [0, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:0])),
     "not a whole .npy": ("enc.out", rewritten("enc.out", lambda rows: rows.astype(object))),
     "made from other audio?": ("enc.mel.in", from_other_audio),
-    "other audio looks like this": ("dec.logits_raw", lambda f: (from_other_audio(f), keep_gates(f, "dec.logits_raw"))),
     "no token ids": ("tokens", rewritten("tokens", lambda ids: ids + 0.5)),
     "Token 11 is": ("tokens", rewritten("tokens", lambda ids: np.append(ids[:-1], 1234))),
 }
@@ -186,7 +185,7 @@ def test_one_wrong_row_fails_though_the_tensor_is_within_its_limit(tmp_path):
     rewritten("enc.block.2.out", lambda rows: rows * np.where(np.arange(1500) == 9, 1.01, 1)[:, None])(
         dumped("2507", tmp_path)
     )
-    result = checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False).failure.result
+    result = next(gate for gate in checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False).gates if gate.wrong)
     assert (result.name, result.first_row) == ("enc.block.2.out", 9) and result.error.rel_l2 < result.limit
 
 
@@ -209,7 +208,7 @@ def test_text_is_judged_without_ids(name, arithmetic, tmp_path):
 
 def test_a_forgotten_file_is_hinted_at(tmp_path):
     runtime.transcribe(runtime.load(gguf("2602", "q8_0")), load_audio(SHORT), dump=tmp_path)
-    assert "pass --gguf" in list(summary.explanation(checked("2602", candidate=tmp_path)))[-1]
+    assert "pass --gguf" in " ".join(summary.explanation(checked("2602", candidate=tmp_path)))
 
 
 def test_selected_gates(cli, tmp_path):

@@ -9,7 +9,7 @@ from voxgate.convert.checkpoint import baked, lora, naming, source_config
 from voxgate.convert.checkpoint.tensors import SourceTensor, computed
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import row_slices
-from voxgate.model.catalog import EMBEDDING, HEAD, catalog
+from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, catalog
 from voxgate.model.hparams import Hyperparameters
 from voxgate.support.hub import ADAPTER_CONFIG, CheckpointFiles, Source
 from voxgate.support.settings import Settings
@@ -52,11 +52,8 @@ class Checkpoint:
             )
         if adapter:
             tensors = lora.apply_adapter(adapter.folder, tensors, entries)
-        if hp.family.tied_head and (head := tensors.pop(HEAD, None)) and _differ(head, tensors[EMBEDDING]):
-            raise VoxgateError(
-                f"{head.name} differs from the token embedding, but a Realtime GGUF has one tensor for both. "
-                "Fine-tune with tie_word_embeddings on."
-            )
+        if hp.family.tied_head and _differ(tensors.pop(HEAD), tensors[EMBEDDING]):
+            raise _untied(adapter, source)
         return cls(adapter or source, source if adapter else None, files, hp, tekken, tensors)
 
 
@@ -97,14 +94,14 @@ def _check_vocabulary_size(tekken: Settings, config: Settings, hp: Hyperparamete
 
 
 def _differ(one: SourceTensor, other: SourceTensor) -> bool:
-    return any(
+    return one is not other and any(
         not np.array_equal(one.rows(*rows).astype(np.float32), other.rows(*rows).astype(np.float32), equal_nan=True)
         for rows in row_slices(one.shape)
     )
 
 
 def _settle_head(tensors: dict[str, SourceTensor], config: Settings, hp: Hyperparameters) -> None:
-    """Hold the tie flags against the tensors. A tied 2507 model gets its embedding as its head."""
+    """Hold the tie flags against the tensors. A tied model gets its embedding as its head."""
     text_flag = config.values.get("text_config", {}).get("tie_word_embeddings")
     stated = (text_flag, config.get("tie_word_embeddings"), config.get("tied_embeddings"))
     flags = [bool(flag) for flag in stated if flag is not None] or [hp.family.tied_head]
@@ -117,5 +114,18 @@ def _settle_head(tensors: dict[str, SourceTensor], config: Settings, hp: Hyperpa
             f"{config.file} says that the head is tied (tie_word_embeddings), but {tensors[HEAD].name} differs "
             "from the token embedding. Correct whichever is wrong."
         )
-    if not hp.family.tied_head:
-        tensors.setdefault(HEAD, tensors[EMBEDDING])
+    # An adapter that replaces the embedding leaves this head on the old weights, as peft does.
+    tensors.setdefault(HEAD, tensors[EMBEDDING])
+
+
+def _untied(adapter: Source | None, source: Source) -> VoxgateError:
+    one_tensor = "but a Realtime GGUF has one tensor for both"
+    if adapter:
+        return VoxgateError(
+            f"With the adapter in {adapter.folder}, the head differs from the token embedding, {one_tensor}. "
+            "Fine-tune with ensure_weight_tying on."
+        )
+    return VoxgateError(
+        f"In {source.folder}, {HF_HEAD} differs from the token embedding, {one_tensor}. "
+        "Fine-tune with tie_word_embeddings on."
+    )

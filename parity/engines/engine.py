@@ -35,7 +35,7 @@ class Candidate:
     notes: tuple[str, ...] = ()
     logits_chose_tokens: bool = True  # False if they were dumped from a later pass
     prints_unnamed_controls: bool = False
-    text_tokens: int | None = None  # if it was stopped from outside: how many tokens of its text to judge
+    text_tokens: int | None = None  # if it cannot be capped: how many tokens of a text without ids to follow
 
 
 class Engine(Protocol):

@@ -21,6 +21,7 @@ from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job
 from voxgate.request import Request
 
 _SIDECAR_KEYS = {"name", "stage", "shape", "dtype", "layout", "min", "max", "mean", "source"}
+_SMALL_WIDTH = 1024  # of a decoder that follows a whole stream's text, token by token, in seconds
 _OFFLINE_DELAY_MS = 2400  # whatever the file says
 
 
@@ -67,7 +68,8 @@ def adapt(folder: Path, job: Job, rounding: Rounding = Rounding.GGML) -> Candida
         tuple(notes),
         logits_chose_tokens=request.stream or not streams,
         prints_unnamed_controls=not streams,
-        text_tokens=None if streams else request.max_tokens or DECODED_TOKENS,
+        text_tokens=request.max_tokens
+        or (None if streams and job.hp.decoder.width <= _SMALL_WIDTH else DECODED_TOKENS),
     )
 
 
@@ -93,7 +95,6 @@ class TranscribeCpp:
             "threads": torch.get_num_threads(),
             "feed": request.feed_samples if request.stream else None,
             "delay": request.delay(job.hp),
-            "tokens": None if job.hp.family.streams else request.max_tokens or DECODED_TOKENS,
             "run": _run_options(request),
         }
         done = subprocess.run(

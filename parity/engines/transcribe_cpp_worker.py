@@ -3,29 +3,11 @@
 import json
 import os
 import sys
-import threading
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transcribe_cpp as engine
-
-_DUMPED_STEPS = 8
-
-
-def _time_of(path: Path) -> float:
-    while not path.exists():
-        time.sleep(0.005)
-    return time.monotonic()
-
-
-def _cancel_after(tokens: int, session: Any, folder: Path) -> None:
-    """The engine has no token cap. Its two logit dumps show its pace, and it is given twice the time it needs."""
-    first = _time_of(folder / "dec.logits_raw.json")
-    step = (_time_of(folder / f"dec.logits_raw.gen{_DUMPED_STEPS}.json") - first) / _DUMPED_STEPS
-    time.sleep(2 * step * max(0, tokens - _DUMPED_STEPS) + 0.1)
-    session.cancel()
 
 
 def _streamed(session: Any, samples: Any, feed: int, delay: int) -> str:
@@ -37,11 +19,10 @@ def _streamed(session: Any, samples: Any, feed: int, delay: int) -> str:
 
 
 def _offline(session: Any, samples: Any, orders: dict[str, Any], folder: Path) -> str:
-    if orders["tokens"]:
-        threading.Thread(target=_cancel_after, args=(orders["tokens"], session, folder), daemon=True).start()
+    """The engine has no token cap, and gives no text if it is cancelled. So it runs to an EOS or to its budget."""
     try:
         return session.run(samples, **orders["run"]).text
-    except (engine.Aborted, engine.OutputTruncated) as stop:
+    except engine.OutputTruncated as stop:
         (folder / "text.json").write_text(json.dumps({"stop_reason": "budget"}))
         return stop.partial_result.text if stop.partial_result else ""
 

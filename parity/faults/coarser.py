@@ -1,33 +1,77 @@
 """Whether a gate fails only because the port rounds more coarsely than was declared."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from voxgate.model.gates import Side
 from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults.evidence import NOISE_SAMPLES
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
+from voxgate.parity.judging.executor import Variation, combined
 from voxgate.parity.judging.imitation import HALVES
+from voxgate.parity.judging.rounding import Rounder, Seed, dithered
 from voxgate.parity.judging.scene import Scene, Subject
+from voxgate.parity.reference.stage import Patch
 
-_SIGNIFICANT = 6  # times the spread by chance
+_SIGNIFICANT = 5  # times the spread by chance
+_LEAST_LIKENESS, _SAME = 0.3, 0.9
+Replay = Callable[[Seed], Variation]
 
 
 def _options(scene: Scene, subject: Subject, declared: Arithmetic) -> Iterator[Arithmetic]:
     segment = scene.segment(subject)
     sides = [side for side in reversed(Side) if any(stage.side is side for stage in segment.stages)]
+    # An exact replay of ARM's sums is too slow for many blocks.
+    few_blocks = len(segment.blocks) <= 1
+    if not few_blocks and Rounding.GGML_ARM in (declared[side] for side in sides):
+        return
     for changed in [[side] for side in sides] + [sides] * (len(sides) > 1):
-        for rounding in list(Rounding)[1:]:
-            option = declared
-            for side in changed:
-                option = option.on(side, rounding)
-            # An exact replay of ARM's sums is too slow for many blocks.
-            on_arm = any(Rounding.GGML_ARM in (option[side], declared[side]) for side in sides)
-            if option != declared and not (on_arm and len(segment.blocks) > 1):
-                yield option
+        for rounding in (Rounding.GGML, Rounding.F16, Rounding.BF16):
+            yield replace(declared, **dict.fromkeys(changed, rounding))
+    if few_blocks:  # the processor is the same for both sides
+        on_arm = [side for side in Side if side in sides or declared[side].is_ggml]
+        yield replace(declared, **dict.fromkeys(on_arm, Rounding.GGML_ARM))
+
+
+def _kv_cache_alone(rounded: Rounder) -> Patch:
+    def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
+        return original(q, rounded(k), rounded(v), **kwargs)
+
+    return Patch(calls={F.scaled_dot_product_attention: attend})
+
+
+def _ada_scales_alone(rounded: Rounder) -> Patch:
+    """That branch is all of a block that has no axis of time. Its GELU is rounded at each step, as in MLX."""
+
+    def operate(original: Any, *args: Any) -> Tensor:
+        if args[0].ndim != 2:
+            return original(*args)
+        return rounded(original(rounded(args[0]), *args[1:]))
+
+    def gelu(_: Any, x: Tensor) -> Tensor:
+        return rounded(x * rounded(1 + rounded(torch.erf(rounded(x / math.sqrt(2)))))) / 2
+
+    return Patch(calls={F.linear: operate, Tensor.add: operate, F.gelu: gelu})
+
+
+def _replays(declared: Assumptions, coarser: Assumptions, side: Side) -> Iterator[Replay]:
+    """That rounding everywhere, and in just the parts that ports often keep in 16 bits."""
+    yield coarser.imitated
+
+    def in_part(part: Callable[[Rounder], Patch], half: Rounder, seed: Seed) -> Variation:
+        patch = part(partial(dithered, seed, half))
+        return combined(lambda _, stage: [patch] if stage.stack and stage.side is side else [], declared.exact)
+
+    if half := HALVES.get(coarser.arithmetic[side]):
+        yield from (partial(in_part, part, half) for part in (_kv_cache_alone, _ada_scales_alone))
 
 
 def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: Assumptions) -> float:
@@ -35,22 +79,30 @@ def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: As
 
     Any small fault fits under a wider limit. But only a port that rounds so will round the same values the same way.
     """
-    variations = [declared.exact, declared.imitated(None), *map(coarser.imitated, [None, *range(NOISE_SAMPLES)])]
-    clean, as_declared, *rounded = scene.replay(subject, variations)
-    found, sizes = scene.found(subject), row_sizes(clean)[:, None]
+    side, found = subject.gate.side, scene.found(subject)
+    clean, as_declared = scene.replay(subject, [declared.exact, declared.imitated(None)])
+    sizes = row_sizes(clean)[:, None]
     left = ((found - as_declared) / sizes).flatten()
-    cosines = [torch.cosine_similarity(left, ((rows - clean) / sizes).flatten(), 0, 1e-30) for rows in rounded]
-    likeness, by_chance = float(cosines[0]), float(torch.stack(cosines[1:]).square().mean().sqrt())
-    half = HALVES.get(coarser.arithmetic[subject.gate.side])
-    if half and half is not HALVES.get(declared.arithmetic[subject.gate.side]) and torch.equal(half(found), found):
-        return 1 + likeness  # the dump itself is in 16 bits
-    return likeness if likeness > _SIGNIFICANT * by_chance else 0
+
+    def cosines(replay: Replay, seeds: Iterable[Seed]) -> Tensor:
+        errors = [((rows - clean) / sizes).flatten() for rows in scene.replay(subject, list(map(replay, seeds)))]
+        return torch.stack([torch.cosine_similarity(left, error, 0, 1e-30) for error in errors])
+
+    likeness = {replay: float(cosines(replay, [None])) for replay in _replays(declared, coarser, side)}
+    best = max(likeness, key=likeness.__getitem__)
+    half = HALVES.get(coarser.arithmetic[side])
+    if half and coarser.arithmetic[side] is not declared.arithmetic[side] and torch.equal(half(found), found):
+        return 1 + likeness[best]  # the dump itself is in 16 bits
+    if likeness[best] < _LEAST_LIKENESS:
+        return 0
+    by_chance = float(cosines(best, range(NOISE_SAMPLES)).square().mean().sqrt())
+    return likeness[best] if likeness[best] > min(_SIGNIFICANT * by_chance, _SAME) else 0
 
 
 def coarser_rounding(scene: Scene, subject: Subject, declared: Assumptions) -> Assumptions | None:
     """The assumptions with the arithmetic that the port shows, if the subject holds under it."""
     options = (replace(declared, arithmetic=option) for option in _options(scene, subject, declared.arithmetic))
-    holding = [option for option in options if scene.compare(subject, option).holds]
+    holding = [option for option in options if option != declared and scene.compare(subject, option).holds]
     likeness = {option: _likeness(scene, subject, declared, option) for option in holding}
     best = max(holding, key=likeness.__getitem__, default=None)
     return best if best and likeness[best] else None

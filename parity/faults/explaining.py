@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 from voxgate.model.gates import MEL, Side
 from voxgate.parity.arithmetic import Rounding
@@ -79,17 +80,19 @@ class Explainer:
     def _widened(self, assumed: Assumptions) -> Iterator[Assumptions]:
         segment, arithmetic = self.scene.segment(self.subject), assumed.arithmetic
         decoded = any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors)
+        causal = [block for block in segment.blocks if block.stack and block.stack.rope_theta]
         possible = {
             Convention.DIRECT_DFT: MEL in segment.names,
-            Convention.SHORT_BATCHES: any(arithmetic[block.side].is_ggml for block in segment.blocks),
+            Convention.SHORT_BATCHES: any(arithmetic[block.side].is_ggml for block in causal),
             Convention.SECOND_PASS: not self.subject.gate.is_activation and decoded and arithmetic.dec != Rounding.F32,
         }
-        for convention in possible:
-            if possible[convention] and convention not in assumed.conventions:
-                assumed = assumed.with_convention(convention)
-                yield assumed
+        open_ones = [one for one in possible if possible[one] and one not in assumed.conventions]
+        # Coarser rounding goes first, since it is proved, where a convention is only known to be possible.
         if coarser := coarser_rounding(self.scene, self.subject, assumed):
             yield coarser
+        for count in range(1, len(open_ones) + 1):
+            for conventions in combinations(open_ones, count):
+                yield replace(assumed, conventions=assumed.conventions.union(conventions))
 
     def _holds(self, assumed: Assumptions) -> bool:
         at = self.scene.compare(self.subject, assumed)

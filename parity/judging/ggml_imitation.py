@@ -28,7 +28,7 @@ def _lanes_exactly(x: Tensor, weight: Tensor) -> Tensor:
     inputs, weights = (F.pad(part, (0, -part.shape[-1] % _LANES)).split(_LANES, -1) for part in (x, weight))
     total = x.new_zeros(*x.shape[:-1], len(weight), _LANES)
     for some_inputs, some_weights in zip(inputs, weights, strict=True):
-        total = to_f16(total.addcmul_(some_inputs[..., None, :], some_weights))
+        total = total.addcmul_(some_inputs[..., None, :], some_weights).half().float()
     return total.sum(-1)
 
 

@@ -24,14 +24,15 @@ _WIDENINGS = 3
 
 def _wording(measured: Measured, candidate: Candidate) -> Wording:
     owed, cap = positions_left(measured), candidate.text_tokens or candidate.request.max_tokens
-    counts = (() if owed is None else (owed, owed + 1)) + ((cap,) if cap and (owed is None or cap < owed) else ())
+    counts = () if owed is None else (owed, owed + 1)
+    capped = cap is not None and (owed is None or cap < owed)
     return Wording(
         measured.scene.case.reference.prompter,
         plain(candidate.dump.text()),
         candidate.prints_unnamed_controls,
-        counts,
+        (cap,) if cap and capped else counts,
         eos_must_end=owed is None,
-        runs_on=candidate.text_tokens is not None,
+        runs_on=capped and candidate.text_tokens is not None,
         cut_short=candidate.text_tokens is not None and "stop_reason" in candidate.dump.sidecar(TEXT),
     )
 

@@ -56,23 +56,23 @@ def swapped(*pairs: tuple[str, str]) -> MakePatch:
     return lambda case, stage: Patch(weights=changed)
 
 
-def filterbank(bins: int = N_FFT // 2 + 1, norm: str | None = "slaney", scale: str = "slaney") -> MakePatch:
+def filterbank(bins: int | None = None, norm: str | None = "slaney", scale: str = "slaney") -> MakePatch:
     def with_filters(extractor: Any) -> Any:
         changed = copy.copy(extractor)
         with warnings.catch_warnings(action="ignore"):  # HTK's lowest filters are empty
             changed.mel_filters = mel_filter_bank(
-                bins, extractor.feature_size, 0, SAMPLE_RATE / 2, SAMPLE_RATE, norm, scale
+                bins or len(extractor.mel_filters), extractor.feature_size, 0, SAMPLE_RATE / 2, SAMPLE_RATE, norm, scale
             )
         return changed
 
-    def stft(original: Any, samples: Tensor, _: int, **kwargs: Any) -> Tensor:
-        return original(samples, 2 * (bins - 1), **kwargs | {"win_length": N_FFT})
+    def stft(original: Any, samples: Tensor, size: int, **kwargs: Any) -> Tensor:
+        return original(samples, 2 * (bins - 1) if bins else size, **kwargs | {"win_length": N_FFT})
 
     return lambda case, stage: Patch(attributes={"extractor": with_filters}, calls={torch.stft: stft})
 
 
 def stft_512(original: Any, samples: Tensor, size: int, **kwargs: Any) -> Tensor:
-    return original(samples, 512, **kwargs | {"win_length": size})[:, : size // 2 + 1]
+    return original(samples, 512, **kwargs | {"win_length": N_FFT})[:, : size // 2 + 1]
 
 
 def stft_by_chunk(original: Any, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
