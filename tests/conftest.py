@@ -24,6 +24,7 @@ class Result:
     status: int
     out: str
     err: str
+    folder: str  # named after the test, so its words prove nothing
 
     def refused(self, *phrases):
         """Exit 2 with one message, which holds each phrase."""
@@ -31,7 +32,7 @@ class Result:
         assert (self.status, len(errors)) == (2, 1), self
         assert "VOXGATE_DEBUG" not in errors[0] and "Traceback" not in self.err, self
         for phrase in phrases:
-            assert str(phrase) in errors[0], self
+            assert str(phrase).replace(self.folder, "") in errors[0].replace(self.folder, ""), self
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def cli(capsys, monkeypatch, tmp_path):
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit:
             main([*map(str, arguments)])
-        return Result(exit.value.code, *capsys.readouterr())
+        return Result(exit.value.code, *capsys.readouterr(), tmp_path.name)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from voxgate import api, runtime
 from voxgate.audio import load_audio
 from voxgate.files import ggml
+from voxgate.files.dumps import Dump
 from voxgate.files.gguf_file import GgufFile, Strings, TensorInfo, aligned, pack_header
 from voxgate.fixtures import build, shapes, weights
 from voxgate.fixtures.probes import clip_path
@@ -69,6 +70,26 @@ def keep_gates(folder, *gates):
     for path in folder.iterdir():
         if path.stem not in gates:
             path.unlink()
+
+
+def rewritten(gate, change):
+    """A function that changes one gate of a dump folder."""
+
+    def damage(folder):
+        rows = change(Dump(folder).read(gate))
+        (folder / f"{gate}.f32").unlink(missing_ok=True)
+        (folder / f"{gate}.json").unlink(missing_ok=True)
+        np.save(folder / f"{gate}.npy", rows)
+
+    return damage
+
+
+def faults_of(report):
+    return [(fault.gate, fault.cause) for fault in report.faults]
+
+
+def accepted_by(report):
+    return [entry.cause for entry in report.accepted]
 
 
 def copy_model(name, folder, native=False):

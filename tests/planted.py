@@ -4,10 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.helpers import SHORT, gguf
+from voxgate import runtime
+from voxgate.audio import load_audio
 from voxgate.request import Request
 from voxgate.runtime import attention, chunked, layers, realtime
 from voxgate.runtime.frontend import LogMel
@@ -38,6 +42,17 @@ class Plant:
     @property
     def label(self):
         return f"{self.name} ({self.model[-4:]})"
+
+
+def planted_dump(name, folder, *patches, audio=SHORT, request=None, file=None):
+    """The runtime's dump, with each `patch(model, patcher)` applied."""
+    model = runtime.load(file or gguf(name))
+    request = request or Request(max_tokens=None if model.hp.family.streams else TOKENS_KEPT)
+    with pytest.MonkeyPatch.context() as patcher:
+        for patch in patches:
+            patch(model, patcher)
+        runtime.transcribe(model, load_audio(audio), request, dump=folder)
+    return folder
 
 
 def before(module, change):
@@ -282,11 +297,6 @@ def fusion(change):
     return lambda model, patcher: before(model.dec.audio_injected, change)
 
 
-def decoder_in_bf16(model, patcher):
-    for block in model.dec.block:
-        after(block, lambda rows: rows.bfloat16().float())
-
-
 def overflow(model, patcher):
     after(model.dec.block[1].ffn, lambda rows: (rows * 1e6).half().float() / 1e6)
 
@@ -420,7 +430,8 @@ PLANTS = [
     Plant("ada-gelu-tanh", "2602", DEC0, patch=tanh_gelu("dec.block")),
     Plant("a matrix 10% too large", "2507", "dec.block.1.out", tensors(lambda w: w * 1.1, "dec.blocks.1.ffn.down.*")),
     Plant("dec-block-skipped", "2507", "dec.block.2.out", patch=skipped("dec.block.2")),
-    Plant("rounding-coarser", "2507", DEC0, patch=decoder_in_bf16),
+    Plant("rounding-coarser", "2507", "dec.out_before_head",
+          patch=lambda model, _: after(model.dec.out_before_head, lambda rows: rows.bfloat16().float())),
     Plant("F16 overflow", "2507", "dec.block.1.out", patch=overflow),
     Plant("head-tied", "2507", "dec.logits_raw",
           lambda file: file.change(lambda _: file.tensors["dec.token_embd.weight"], "dec.output.weight")),

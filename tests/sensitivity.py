@@ -85,7 +85,9 @@ class Outcome:
         if self.misnamed:
             return f"MISNAMED {self.suspects}"
         where = "" if self.located else f" at {self.report.first_failure}"
-        return ("named" if self.named else "located") + where + " and others" * self.surplus + " (engine)" * self.by_engine
+        return (
+            ("named" if self.named else "located") + where + " and others" * self.surplus + " (engine)" * self.by_engine
+        )
 
 
 def run(plant, arithmetic, kind="auto"):
@@ -119,7 +121,8 @@ def main(words):
         rows.append((run(plant, "f32"), run(plant, "ggml")))
         if os.environ.get("DBG"):
             for o in rows[-1]:
-                if o.surplus or o.misnamed or not o.located or o.named != bool(o.ids): print("   ", [(f.gate, f.suspects, f.message[:150]) for f in o.report.faults])
+                if o.surplus or o.misnamed or not o.located or o.named != bool(o.ids):
+                    print("   ", [(f.gate, f.suspects, f.message[:150]) for f in o.report.faults])
         print(f"| {plant.label} | `{plant.gate}` | {rows[-1][0]} | {rows[-1][1]} |", flush=True)
     exact, rounded = zip(*rows, strict=True)
     nameable = sum(bool(outcome.ids) for outcome in exact)

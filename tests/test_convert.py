@@ -1,7 +1,6 @@
 """What a conversion writes, from every layout, and how it reaches the disk."""
 
 import errno
-import json
 import os
 import random
 import shutil
@@ -249,10 +248,12 @@ def test_a_killed_conversion_never_harms_the_final_name(tmp_path):
 
 
 def test_converting_and_inspecting_import_no_torch(tmp_path):
-    script = (
-        "import sys; from voxgate import api, cli; api.inspect(api.convert(*sys.argv[1:])); print(list(sys.modules))"
-    )
-    loaded = subprocess.run(
-        [sys.executable, "-c", script, model("2507"), tmp_path], capture_output=True, text=True, check=True
-    )
-    assert not {"torch", "transformers"} & set(json.loads(loaded.stdout.replace("'", '"')))
+    def imported(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "voxgate", *map(str, arguments)]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+    for arguments in (["convert", model("2507"), "-o", tmp_path / "m.gguf"], ["inspect", tmp_path / "m.gguf"]):
+        modules = imported(*arguments)
+        assert "voxgate.cli.main" in modules and "voxgate.files.gguf_file" in modules
+        assert not {"torch", "transformers"} & modules

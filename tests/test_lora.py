@@ -1,5 +1,7 @@
 """Adapters written by peft."""
 
+from copy import deepcopy
+
 import numpy as np
 import peft
 import pytest
@@ -15,14 +17,15 @@ ADAPTERS = {
     "plain": ("2507", {"target_modules": [*ATTENTION, "lm_head"]}),
     "rsLoRA, own ranks": ("2602", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"k_proj": 3}}),
     "DoRA": ("2602", {"use_dora": True}),
+    "tied embedding": ("2602", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "whole projector": ("2507", {"modules_to_save": ["multi_modal_projector"]}),
 }
 
 
-def adapter(name, folder):
+def adapter(name, folder, **changes):
     family, options = ADAPTERS[name]
     torch.manual_seed(0)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": ATTENTION} | options)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": ATTENTION} | deepcopy(options) | changes)
     tuned = peft.get_peft_model(hf_model(model(family)), config)
     for weight in tuned.parameters():
         if weight.requires_grad:
@@ -67,7 +70,7 @@ def test_the_reference_catches_a_converter_that_merges_wrongly(tmp_path, monkeyp
     monkeypatch.setattr(lora, "_setting_for", lambda *args: right(*args) * (1.1 if args[2] == "lora_alpha" else 1))
     monkeypatch.setenv("VOXGATE_CACHE", str(tmp_path / "cache"))
     report = checked(tmp_path / "adapter", build=api.Build("q8_0"))
-    assert (report.findings, report.first_failure) == ([], "enc.block.0.out")
+    assert (report.findings, report.first_failure) == ((), "enc.block.0.out")
 
 
 def test_a_file_without_the_adapter_fails_even_at_four_bits(tmp_path):
@@ -77,6 +80,14 @@ def test_a_file_without_the_adapter_fails_even_at_four_bits(tmp_path):
     unmerged = api.convert(model(family), tmp_path, api.Build("q4_0"))
     findings = api.verify(unmerged, tmp_path / "adapter").findings
     assert findings[0].message == "tensor enc.blocks.0.attn.q.weight differs from the checkpoint"
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+def test_an_adapter_that_parts_the_head_from_the_embedding_is_refused(cli, tmp_path):
+    _, tuned = adapter("tied embedding", tmp_path / "adapter", ensure_weight_tying=False)
+    assert not torch.equal(tuned.get_input_embeddings().weight, tuned.get_output_embeddings().weight)
+    for command in ("convert", "check"):
+        cli(command, tmp_path / "adapter").refused("head differs from the token embedding", "ensure_weight_tying")
 
 
 def test_an_adapter_is_applied_whole_or_refused(cli, tmp_path):

@@ -1,6 +1,9 @@
 """The reference, taken apart into stages, is still the HF model."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -22,6 +25,7 @@ from voxgate import api
 from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
 from voxgate.parity.export import export_reference
+from voxgate.parity.reference.config import load_config
 from voxgate.parity.reference.weights import pairs_to_halves
 from voxgate.request import Request
 
@@ -87,9 +91,18 @@ def test_the_cache_follows_content(tmp_path):
 
 
 def test_no_code_that_a_checkpoint_names_is_run(tmp_path):
-    source = copy_model("2507", tmp_path / "own")
-    (source / "custom.py").write_text(f"open({json.dumps(str(tmp_path / 'ran'))}, 'w')")
+    source, ran = copy_model("2507", tmp_path / "own"), tmp_path / "ran"
+    (source / "custom.py").write_text(f"open({json.dumps(str(ran))}, 'w')")
     with editing_json(source / "config.json") as config:
         for part in (config, config["text_config"], config["audio_config"]):
             part["auto_map"] = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
-    assert checked(source, screen=False).passed and not (tmp_path / "ran").exists()
+            part["_attn_implementation"] = part["attn_implementation"] = "not a local kernel"
+    assert checked(source, screen=False).passed and not ran.exists()
+    config, _ = load_config(api.open_checkpoint(source).files)
+    for part in (config, config.text_config, config.audio_config):
+        assert part._attn_implementation == "sdpa" and not hasattr(part, "auto_map")
+
+    # The bait is live: a loader that trusts the checkpoint does run it.
+    script = f"import transformers as t; t.AutoConfig.from_pretrained({str(source)!r}, trust_remote_code=True)"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"HF_HOME": str(tmp_path)}, capture_output=True)
+    assert ran.exists()

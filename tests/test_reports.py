@@ -58,6 +58,8 @@ def test_a_pass_in_every_format(cli):
     report = json.loads(Path("r.json").read_text())
     assert (result.status, report["passed"], report["first_failure"], report["cause"]) == (0, True, None, None)
     assert [clip["audio"] for clip in report["clips"]] == ["short.wav", "long.wav"]
+    assert (report["verdict"], report["faults"]) == ("pass", [])
+    assert "Judged as f32 arithmetic (the runtime's own). The widest limit is 2.0e-05" in result.out
     assert "KL divergence" in result.out and "quantisation" in result.out
     assert ElementTree.parse("r.xml").find("testsuite").get("failures") == "0"
     assert "PASS" in Path("r.md").read_text() and "PASS" in Path("new/r.html").read_text()
@@ -66,11 +68,15 @@ def test_a_pass_in_every_format(cli):
 def test_no_earlier_verdict_survives_a_run_that_could_not_finish(cli):
     Path("r.json").write_text('{"passed": true}')
     cli("check", model("2602"), "--audio", "gone.wav", "--json", "r.json").refused("gone.wav")
-    assert "true" not in Path("r.json").read_text()
+    report = json.loads(Path("r.json").read_text())
+    assert (report["verdict"], report["passed"]) == ("error", False) and "gone.wav" in report["explanation"][0]
 
 
 def test_options_that_conflict(cli):
     cli("check", model("2602"), "--gguf", gguf("2602"), "--type", "q8_0").refused("--gguf", "--type")
+    cli("check", model("2602"), "--allow", "paddng-*").refused("paddng-*", "matches no fault")
+    for arithmetic in ("fp16", "enc=f16,enc=f32", "dec=bf16,f16", "proj=f16", ""):
+        cli("check", model("2602"), "--arithmetic", arithmetic).refused("--arithmetic takes")
     cli("check", model("2602"), "--candidate", ".").refused("exactly one --audio")
     cli("check", model("2602"), "--candidate", "gone", "--audio", SHORT).refused("gone is not a folder")
     cli("check", model("2602"), "--engine", "transcribe-cpp", "--delay-ms", 480).refused("2400", "--stream")
@@ -119,3 +125,11 @@ def test_items_fail_for_a_wrong_port(candidate, tmp_path):
     )
     assert done.returncode == 1 and "1 failed, 1 passed" in done.stdout, done.stdout
     assert ("Is missing" if candidate == "mel only" else "dec-rope-theta") in done.stdout
+
+
+@pytest.mark.parametrize(("selection", "status"), [("enc.block.1", 1), ("mel or enc.block.1", 1), ("short", 0)])
+def test_a_gate_that_is_asked_for_and_was_not_dumped_fails(selection, status, tmp_path):
+    keep_gates(dumped("2602", tmp_path), "enc.mel.in", "dec.logits_raw")
+    port = [f"--vox-model={model('2602')}", f"--vox-audio={SHORT}", f"--vox-candidate={tmp_path}", "--vox-no-screen"]
+    done = pytest_run("parity/", *port, "-k", selection)
+    assert done.returncode == status and ("did not dump it" in done.stdout) == bool(status), done.stdout

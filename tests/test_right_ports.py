@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import hf_port
 from tests.helpers import (
     FAMILIES,
     LONG,
@@ -13,8 +14,6 @@ from tests.helpers import (
     dumped,
     excerpt,
     gguf,
-    hf_inputs,
-    hf_model,
     keep_gates,
     model,
 )
@@ -71,7 +70,9 @@ def test_trained_weights(options):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", [{}, ENGINE], ids=["runtime", "engine"])
 def test_models_that_speak_and_stop(family, options):
-    assert_passes(checked(f"speaking-{family}", **options))
+    report = checked(f"speaking-{family}", **options)
+    assert_passes(report)
+    assert report.gates[-1].status is Status.PASS
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -125,24 +126,14 @@ def test_a_folder_that_the_engine_dumped_needs_no_options(stream, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("dtype", "arithmetic"), [("bfloat16", "bf16"), ("float16", "f16")])
-def test_hf_in_16_bits_passes_as_that_and_fails_as_float32(family, dtype, arithmetic, tmp_path):
-    hf, inputs = hf_model(model(family), dtype), hf_inputs(model(family), load_audio(SHORT))
-    inputs["input_features"] = inputs["input_features"].to(hf.dtype)
-    prompt = inputs["input_ids"].shape[1]
-    if family == "2602":
-        inputs["input_ids"] = hf.generate(**inputs, eos_token_id=None)
-        np.save(tmp_path / "tokens.npy", inputs["input_ids"][0, prompt:])
-    modules = {f"enc.block.{n}.out": block for n, block in enumerate(hf.model.audio_tower.layers)}
-    modules |= {"proj.out": hf.model.multi_modal_projector, "dec.block.0.out": hf.model.language_model.layers[0]}
-    for gate, module in modules.items():
-        module.register_forward_hook(
-            lambda _, __, out, gate=gate: np.save(tmp_path / f"{gate}.npy", out.float().numpy())
-        )
-    with torch.no_grad():
-        np.save(tmp_path / "dec.logits_raw.npy", hf(**inputs).logits[:, prompt - 1].float())
-    assert_passes(checked(family, candidate=tmp_path, arithmetic=arithmetic))
-    assert checked(family, candidate=tmp_path).first_failure == "enc.block.0.out"
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(("dtype", "arithmetic"), hf_port.ARITHMETICS.items())
+def test_plain_transformers(family, attention, dtype, arithmetic, tmp_path):
+    cap = 12 if family == "2507" else None
+    hf_port.dump(model(family), load_audio(SHORT), tmp_path, dtype, attention, max_new_tokens=cap)
+    report = checked(family, candidate=tmp_path, arithmetic=arithmetic, request=Request(max_tokens=cap))
+    assert_passes(report)
+    assert [entry.cause for entry in report.accepted] == ["last-position-unrun"] * (family == "2602")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

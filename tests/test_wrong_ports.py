@@ -7,7 +7,20 @@ import numpy as np
 import pytest
 
 from tests import sensitivity
-from tests.helpers import LONG, SHORT, EditedGguf, checked, dumped, editing_json, excerpt, gguf, keep_gates, model, wav
+from tests.helpers import (
+    LONG,
+    SHORT,
+    EditedGguf,
+    checked,
+    dumped,
+    editing_json,
+    excerpt,
+    gguf,
+    keep_gates,
+    model,
+    rewritten,
+    wav,
+)
 from tests.planted import PLANTS
 from voxgate import runtime
 from voxgate.audio import load_audio
@@ -30,6 +43,8 @@ QUICK = [
         "last syllable doubled at flush (2602)",
     ),
     "text-split-characters (2602)",
+    *("padding-last-token-unfilled (2602)", "padding-right-miscounted (2602)", "enc-positions-16-bit (2507)"),
+    *("tokens-not-argmax (2507)", "proj-pooled (2602)"),
 ]
 
 
@@ -115,16 +130,6 @@ def test_a_file_that_cannot_run_is_a_failure_and_no_error(edit, cli, tmp_path):
     assert result.status == 1 and "The file is at fault" in result.out
 
 
-def rewritten(gate, change):
-    def damage(folder):
-        shape = json.loads((folder / f"{gate}.json").read_text())["shape"]
-        rows = change(np.fromfile(folder / f"{gate}.f32", np.float32).reshape(shape))
-        (folder / f"{gate}.f32").unlink()
-        np.save(folder / f"{gate}.npy", rows)
-
-    return damage
-
-
 def sidecar(**changes):
     def damage(folder):
         with editing_json(folder / "enc.out.json") as content:
@@ -185,7 +190,9 @@ def test_one_wrong_row_fails_though_the_tensor_is_within_its_limit(tmp_path):
     rewritten("enc.block.2.out", lambda rows: rows * np.where(np.arange(1500) == 9, 1.01, 1)[:, None])(
         dumped("2507", tmp_path)
     )
-    result = next(gate for gate in checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False).gates if gate.wrong)
+    result = next(
+        gate for gate in checked("2507", candidate=tmp_path, arithmetic="ggml", screen=False).gates if gate.wrong
+    )
     assert (result.name, result.first_row) == ("enc.block.2.out", 9) and result.error.rel_l2 < result.limit
 
 
@@ -204,6 +211,14 @@ def test_text_is_judged_without_ids(name, arithmetic, tmp_path):
         (tmp_path / "text.txt").write_text(text, encoding="utf-8")
         statuses.append(checked(name, candidate=tmp_path, arithmetic=arithmetic, screen=False).gates[-1].status)
     assert statuses == ["pass", *["fail"] * 4]
+
+
+def test_a_file_that_cannot_run_the_second_clip(cli, tmp_path):
+    file = EditedGguf(gguf("2602")).as_another_tools()
+    file.set("decoder.rope_theta", 1e4)
+    file.set("decoder.max_position_embeddings", 200)
+    result = cli("check", model("2602"), "--gguf", file.write(tmp_path / "wrong.gguf"), "--no-screen")
+    assert result.status == 1 and "dec-rope-theta" in result.out and "could not be run on long.wav" in result.out
 
 
 def test_a_forgotten_file_is_hinted_at(tmp_path):

@@ -15,7 +15,7 @@ from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults.evidence import NOISE_SAMPLES
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
-from voxgate.parity.judging.executor import Variation, combined
+from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.imitation import HALVES
 from voxgate.parity.judging.rounding import Rounder, Seed, dithered
 from voxgate.parity.judging.scene import Scene, Subject
@@ -48,18 +48,16 @@ def _kv_cache_alone(rounded: Rounder) -> Patch:
     return Patch(calls={F.scaled_dot_product_attention: attend})
 
 
-def _ada_scales_alone(rounded: Rounder) -> Patch:
-    """That branch is all of a block that has no axis of time. Its GELU is rounded at each step, as in MLX."""
+def _ada_scales_alone(rounded: Rounder, fused_gelu: bool = False) -> Patch:
+    """That branch is all of a block that has no axis of time. In MLX, its GELU is rounded at each step."""
 
-    def operate(original: Any, *args: Any) -> Tensor:
-        if args[0].ndim != 2:
-            return original(*args)
-        return rounded(original(rounded(args[0]), *args[1:]))
+    def operate(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return rounded(original(rounded(x), *args, **kwargs)) if x.ndim == 2 else original(x, *args, **kwargs)
 
-    def gelu(_: Any, x: Tensor) -> Tensor:
+    def gelu(_: Any, x: Tensor, **__: Any) -> Tensor:
         return rounded(x * rounded(1 + rounded(torch.erf(rounded(x / math.sqrt(2)))))) / 2
 
-    return Patch(calls={F.linear: operate, Tensor.add: operate, F.gelu: gelu})
+    return Patch(calls={F.linear: operate, Tensor.add: operate, F.gelu: operate if fused_gelu else gelu})
 
 
 def _replays(declared: Assumptions, coarser: Assumptions, side: Side) -> Iterator[Replay]:
@@ -68,10 +66,11 @@ def _replays(declared: Assumptions, coarser: Assumptions, side: Side) -> Iterato
 
     def in_part(part: Callable[[Rounder], Patch], half: Rounder, seed: Seed) -> Variation:
         patch = part(partial(dithered, seed, half))
-        return combined(lambda _, stage: [patch] if stage.stack and stage.side is side else [], declared.exact)
+        return lambda case, stage: [patch] * (bool(stage.stack) and stage.side is side) + declared.exact(case, stage)
 
     if half := HALVES.get(coarser.arithmetic[side]):
-        yield from (partial(in_part, part, half) for part in (_kv_cache_alone, _ada_scales_alone))
+        for part in (_kv_cache_alone, _ada_scales_alone, partial(_ada_scales_alone, fused_gelu=True)):
+            yield partial(in_part, part, half)
 
 
 def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: Assumptions) -> float:

@@ -88,6 +88,8 @@ class _Rounds:
         explainer, starts = Explainer(self.scene, subject, error), self._starts(subject)
         if explanation := explainer.by_known([start for start in starts if start != self.declared]):
             return explanation
+        if (subject.gate.step or 0) > self.measured.decoding.sure_steps:  # no replay on guessed tokens proves a fault
+            return explainer.by_convention(starts[0])
         blocks = self.scene.segment(subject).blocks
         # A search costs some forty replays of the segment, and a fault that no entry covers defeats it in every block.
         if blocks and self.searched_in_vain[blocks[-1].side] >= (_SEARCHES_IN_VAIN if len(blocks) == 1 else 1):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.judging.assumptions import Assumptions
-from voxgate.parity.judging.distances import row_sizes
+from voxgate.parity.judging.distances import distance, row_sizes
 from voxgate.parity.judging.scene import Scene, Subject
 from voxgate.parity.report.result import Screened
 
@@ -34,6 +34,7 @@ class Sample:
     ) -> None:
         usable = {form: rows for form, rows in faulty.items() if rows.shape == clean.shape and rows.isfinite().all()}
         self.gate, self.size, self.tried = gate, clean.numel(), set(faulty)
+        self.distances = {form: distance(found, rows) for form, rows in usable.items()}
         self.noises = list(range(1, 1 + len(imitations)))
         self.index = {form: n for n, form in enumerate(usable, 1 + len(imitations))}
         vectors = torch.stack([found, *imitations, *usable.values()]).sub_(clean)

@@ -58,6 +58,10 @@ class Explainer:
         """By what earlier gates have shown."""
         return next((Explanation(start) for start in starts if self._holds(start)), None)
 
+    def by_convention(self, start: Assumptions) -> Explanation:
+        holding = (Explanation(assumed) for assumed in self._with_conventions(start) if self._holds(assumed))
+        return next(holding, Explanation(start, proved=False))
+
     def afresh(self, starts: Sequence[Assumptions]) -> Explanation:
         """By further known faults; failing that by a convention, or by coarser rounding, with or without them."""
         lead = self._search.ranked(starts)[0]
@@ -78,6 +82,13 @@ class Explainer:
         return Explanation(tried[-1], proved=False)
 
     def _widened(self, assumed: Assumptions) -> Iterator[Assumptions]:
+        """Coarser rounding goes first, since it is proved, where a convention is only known to be possible."""
+        if coarser := coarser_rounding(self.scene, self.subject, assumed):
+            yield coarser
+        yield from self._with_conventions(assumed)
+
+    def _with_conventions(self, assumed: Assumptions) -> Iterator[Assumptions]:
+        """The fewest first."""
         segment, arithmetic = self.scene.segment(self.subject), assumed.arithmetic
         decoded = any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors)
         causal = [block for block in segment.blocks if block.stack and block.stack.rope_theta]
@@ -87,9 +98,8 @@ class Explainer:
             Convention.SECOND_PASS: not self.subject.gate.is_activation and decoded and arithmetic.dec != Rounding.F32,
         }
         open_ones = [one for one in possible if possible[one] and one not in assumed.conventions]
-        # Coarser rounding goes first, since it is proved, where a convention is only known to be possible.
-        if coarser := coarser_rounding(self.scene, self.subject, assumed):
-            yield coarser
+        if len(open_ones) > 1 and not self._holds(replace(assumed, conventions=assumed.conventions.union(open_ones))):
+            return
         for count in range(1, len(open_ones) + 1):
             for conventions in combinations(open_ones, count):
                 yield replace(assumed, conventions=assumed.conventions.union(conventions))

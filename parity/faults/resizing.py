@@ -69,7 +69,7 @@ def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | No
     silence = frames - (_LEFT + len(case.samples)) / HOP
     if -_WINDOW_FRAMES - 1 < silence < token:
         return RIGHT_MISSING, None
-    if -_WINDOW_FRAMES - 1 < silence - (case.delay + RIGHT_PAD_TOKENS) * token <= 1:
+    if -_WINDOW_FRAMES < silence - (case.delay + RIGHT_PAD_TOKENS) * token <= 1:
         return UNFILLED, None
     return (MISCOUNTED, silence // token) if silence > 0 else None
 

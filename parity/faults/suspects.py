@@ -71,7 +71,8 @@ class Search:
 
     def _one_step_on(self, lead: Lead) -> Lead:
         start, blocks = lead.assumed, self.scene.segment(self.subject).blocks
-        forms = applicable(self.scene, self.subject, start, [*FORMS, *map(skipping, blocks)])
+        unseen = [block for block in blocks if block is self.subject.stage or block.gate not in self.scene.anchors]
+        forms = applicable(self.scene, self.subject, start, [*FORMS, *map(skipping, unseen)])
         singles = [one for one in self.ranked([start, *map(start.with_forms, forms)]) if one.assumed != start]
         if not singles:
             return lead

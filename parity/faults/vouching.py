@@ -10,7 +10,7 @@ from voxgate.parity.faults.diagnosis import Diagnosis, named
 from voxgate.parity.faults.explaining import Cause, is_only_noise
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
-from voxgate.parity.judging.distances import ROW_FLOOR, Limits, distance
+from voxgate.parity.judging.distances import ROW_FLOOR, Limits
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Subject
 from voxgate.parity.reference.stage import Stage
@@ -35,15 +35,8 @@ def _replayed(
 ) -> Iterator[tuple[Stage, evidence.Estimate]]:
     """The blocks whose skipping is not ruled out: the port is within the limits of it, and its signature is open."""
     scene, forms = measured.scene, {block: skipping(block) for block in blocks}
-    found = scene.found(subject)
-    stride = evidence.stride_for(found)
-    outputs = scene.replay(subject, [assumed.with_forms(form).exact for form in forms.values()], stride)
-    close = [
-        block for block, rows in zip(blocks, outputs, strict=True) if limits.allow(distance(found[::stride], rows))
-    ]
-    if not close:
-        return
-    samples = [evidence.sample(scene, subject, assumed, [forms[block] for block in close])]
+    samples = [evidence.sample(scene, subject, assumed, list(forms.values()))]
+    close = [block for block in blocks if (far := samples[0].distances.get(forms[block])) and limits.allow(far)]
     for block in close:
         estimate = evidence.estimate(samples, {forms[block]: 1})
         ruled_out = estimate.verdict is Screened.ABSENT and estimate.share < 0.5

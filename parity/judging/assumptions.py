@@ -1,14 +1,15 @@
 """What a port is taken to do, when the reference recomputes one of its gates."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 from voxgate.parity.arithmetic import Arithmetic
 from voxgate.parity.faults.forms import Form
 from voxgate.parity.judging.conventions import Convention
-from voxgate.parity.judging.executor import Variation, combined
+from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.imitation import imitation
 from voxgate.parity.judging.rounding import Seed
+from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.stage import Patch, Stage
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Assumptions:
     @property
     def exact(self) -> Variation:
         """The port with its faults, but with no rounding."""
-        return combined(*self.forms)
+        return _Exact(self.forms)
 
     def imitated(self, seed: Seed) -> Variation:
-        return combined(partial(imitation, self.arithmetic, self.conventions, seed), *self.forms)
+        return _Imitated(self, seed)
 
     @property
     def variations(self) -> list[Variation]:
@@ -42,3 +43,21 @@ class Assumptions:
         """
         plain = self.arithmetic == Arithmetic() and not self.conventions
         return [self.exact, *map(self.imitated, range(1 if plain else 3))]
+
+
+@dataclass(frozen=True)
+class _Exact:
+    forms: tuple[Form, ...]
+
+    def __call__(self, case: Case, stage: Stage) -> list[Patch]:
+        return [patch for form in self.forms for patch in form(case, stage)]
+
+
+@dataclass(frozen=True)
+class _Imitated:
+    assumed: Assumptions
+    seed: Seed
+
+    def __call__(self, case: Case, stage: Stage) -> list[Patch]:
+        rounding = imitation(self.assumed.arithmetic, self.assumed.conventions, self.seed, case, stage)
+        return rounding + self.assumed.exact(case, stage)

@@ -16,10 +16,6 @@ def unchanged(case: Case, stage: Stage) -> list[Patch]:
     return []
 
 
-def combined(*variations: Variation) -> Variation:
-    return lambda case, stage: [patch for variation in variations for patch in variation(case, stage)]
-
-
 def plan(stages: Sequence[Stage], wanted: Collection[str], known: Collection[str]) -> list[Stage]:
     """The stages that lead from the known values to the wanted ones."""
     needed, chosen = set(wanted), []
@@ -52,20 +48,20 @@ class Executor:
         """Put a port's rows in place of some that were computed. The others go on as they are."""
         self.values[name] = [torch.cat([own[:first], rows, own[first + len(rows) :]]) for own in self.values[name]]
 
+    def _output(self, loaded: Loaded, variation: Variation, inputs: list[Tensor]) -> Tensor:
+        return loaded.run(inputs, variation(self.case, loaded.stage))
+
     def _outputs(self, stage: Stage, rows: slice | None) -> list[Tensor]:
         loaded = self._loaded.get(stage) or Loaded(stage, self.case.reference.loader)
-        unpatched: dict[tuple[int, ...], Tensor] = {}  # variations that have not parted yet share their work
+        computed: dict[object, Tensor] = {}  # variations that have not parted yet share their work
         outputs = []
         for n, variation in enumerate(self.variations):
-            inputs, patches = [self.values[name][n] for name in stage.inputs], variation(self.case, stage)
-            shared = tuple(map(id, inputs))
-            output = None if patches else unpatched.get(shared)
-            if output is None:
-                output = loaded.run(inputs, patches)
-                output = output[rows].clone() if rows else output
-            if not patches:
-                unpatched[shared] = output
-            outputs.append(output)
+            inputs = [self.values[name][n] for name in stage.inputs]
+            effective = variation if variation(self.case, stage) else unchanged
+            if (key := (effective, *map(id, inputs))) not in computed:
+                output = self._output(loaded, effective, inputs)
+                computed[key] = output[rows].clone() if rows else output
+            outputs.append(computed[key])
         return outputs
 
     def run(self, label: str, stages: Sequence[Stage], rows: slice | None = None, bar: bool = True) -> Iterator[Stage]:

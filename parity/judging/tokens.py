@@ -1,5 +1,6 @@
 """The gate on the generated ids: each against the port's own logits and against the reference's, and their end."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -91,7 +92,7 @@ class TokenJudge:
         count = len(self.tokens)
         eos = choices[count] if len(choices) > count else None
         if eos and count in self.logits and self._behind_own_best(count, EOS):
-            eos = replace(eos, allowed=-1)
+            eos = replace(eos, lead=math.inf)
         return _View(assumed, choices[:count], judge_ending(self.measured, self.candidate, self.tokens, eos))
 
     def _behind_own_best(self, step: int, token: int) -> float:

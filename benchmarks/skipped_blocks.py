@@ -1,0 +1,85 @@
+"""On trained weights, a port that skips any one block must never pass: python -m benchmarks.skipped_blocks"""
+
+import sys
+from collections import Counter
+from functools import cache
+from itertools import product
+from unittest import mock
+
+import xxhash
+
+from benchmarks.common import benchmark
+from tests import hf_port
+from tests.helpers import SHORT, checked, hf_model, model
+from voxgate.audio import load_audio
+from voxgate.parity.faults import vouching
+from voxgate.parity.judging.executor import Executor
+from voxgate.request import Request
+
+NAME, REQUEST = "trained-2507", Request(language="en", max_tokens=9)
+KEPT_STAGES = 3000
+SETS = {"logits-only": hf_port.LOGITS_ONLY, "recommended": hf_port.RECOMMENDED, "full": hf_port.FULL}
+# The port is in bf16 for that arithmetic. For the others it is in float32, which fits under a limit most easily.
+DTYPES = {"bf16": "bfloat16", "ggml": "float32", "f16": "float32", "f32": "float32", "ggml-arm": "float32"}
+BLOCKS = [f"enc.block.{n}.out" for n in range(6)] + [f"dec.block.{n}.out" for n in range(30)]
+
+
+@cache
+def port(dtype):
+    return hf_model(model(NAME), dtype)
+
+
+def dump_without(block, dtype, work):
+    """Each set of gates, in a folder of its own."""
+    folder = work / f"{dtype}-{block}"
+    if not folder.exists():
+        with hf_port.modules_by_gate(port(dtype))[block].register_forward_hook(lambda _, inputs, __: inputs[0]):
+            gates = hf_port.generated_gates(port(dtype), model(NAME), load_audio(SHORT), REQUEST, max_new_tokens=9)
+        folder.mkdir()
+        for name, patterns in SETS.items():
+            hf_port.save(gates, folder / name, patterns)
+    return folder
+
+
+def remembering_stages():
+    """The ports differ in one block, so most of the reference's work for one has been done for another."""
+    compute, known = Executor._output, {}
+
+    def output(executor, loaded, variation, inputs):
+        if loaded.stage.table:
+            return compute(executor, loaded, variation, inputs)
+        key = (loaded.stage.gate, variation, *(xxhash.xxh3_64_digest(rows.contiguous().numpy()) for rows in inputs))
+        known[key] = known.pop(key) if key in known else compute(executor, loaded, variation, inputs)
+        if len(known) > KEPT_STAGES:
+            del known[next(iter(known))]
+        return known[key]
+
+    return mock.patch.object(Executor, "_output", output)
+
+
+def verdict(block, arithmetic, gates, work):
+    """Screening, naming and the replay of other blocks' skips can only add faults or doubts, so they are left out."""
+    folder, open_blocks = dump_without(block, DTYPES[arithmetic], work) / gates, vouching._open_blocks
+
+    def only_this_one(*arguments):
+        return open_blocks(*arguments[:-1], [stage for stage in arguments[-1] if stage.gate == block])
+
+    with (
+        mock.patch("voxgate.parity.faults.suspects.Search.leads", return_value=()),
+        mock.patch("voxgate.parity.faults.explaining.coarser_rounding", return_value=None),
+        mock.patch.object(vouching, "_open_blocks", only_this_one),
+    ):
+        return checked(NAME, candidate=folder, arithmetic=arithmetic, request=REQUEST, screen=False).verdict.value
+
+
+if __name__ == "__main__":
+    passes = 0
+    cells = [f"{arithmetic}/{gates}" for gates, arithmetic in product(SETS, DTYPES)]
+    with benchmark(__doc__, *cells) as (work, parts, _):
+        for part in parts:
+            with remembering_stages():
+                verdicts = {block: verdict(block, *part.split("/"), work) for block in BLOCKS}
+            others = {block: found for block, found in verdicts.items() if found != "fail"}
+            print(f"{part}: {dict(Counter(verdicts.values()))} {others or ''}")
+            passes += "pass" in verdicts.values()
+    sys.exit(bool(passes))
