@@ -2,16 +2,20 @@
 
 import shutil
 import sys
+from itertools import product
 
 import numpy as np
 import soundfile
 
 from benchmarks.common import benchmark
+from tests import hf_port
+from voxgate import api
 from voxgate.audio import load_audio
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_path
 from voxgate.parity.check import check
 from voxgate.parity.options import Options
+from voxgate.parity.report.data import verdict_text
 from voxgate.request import Request
 
 SEEDS = 10
@@ -30,26 +34,47 @@ def excerpt(seed, longest_seconds, path):
     return path
 
 
+def engine_reports(name, work):
+    """Each seed has other weights, and trained-2507 also another type."""
+    for seed in range(SEEDS):
+        source = build(name, work / "seeded", seed)
+        # The engine is truly wrong past tiny-2602's decoder window, which 18 s reach.
+        audio = excerpt(seed, 17 if name == "tiny-2602" else 32, work / "excerpt.wav")
+        kind = ["bf16", "bf16", "q8_0", "q4_k_m"][seed % 4] if name == "trained-2507" else "auto"
+        options = {"build": api.Build(kind), "request": REQUESTS[name[-4:]][seed % 3], "engine": "transcribe-cpp"}
+        yield f"seed {seed}, {kind}", check(Options(source, audio=[audio], **options))
+        shutil.rmtree(source)
+
+
+def transformers_reports(name, work):
+    """Each clip in three types, with both kinds of attention."""
+    source, cap = api.locate(name).folder, 32 if name.endswith("2507") else None
+    for seed, (dtype, arithmetic), attention in product(range(SEEDS), hf_port.ARITHMETICS.items(), ("eager", "sdpa")):
+        audio = excerpt(seed, 32, work / "excerpt.wav")
+        dump = hf_port.dump(source, load_audio(audio), work / "dump", dtype, attention, max_new_tokens=cap)
+        options = {"candidate": dump, "arithmetic": arithmetic, "request": Request(max_tokens=cap)}
+        yield f"clip {seed}, {dtype}, {attention}", check(Options(source, audio=[audio], **options))
+        shutil.rmtree(dump)
+
+
+PORTS = {
+    **{f"engine/{name}": engine_reports for name in ("tiny-2507", "tiny-2602", "trained-2507")},
+    **{f"transformers/{kind}-{family}": transformers_reports for kind in ("speaking", "tiny") for family in REQUESTS},
+}
+
 if __name__ == "__main__":
     alarms = 0
-    with benchmark(__doc__, "tiny-2507", "tiny-2602", "trained-2507") as (work, parts, _):
-        for name in parts:
-            passed, closest, undecided = 0, 0, 0
-            for seed in range(SEEDS):
-                source = build(name, work / "seeded", seed)
-                # The engine is truly wrong past tiny-2602's decoder window, which 18 s reach.
-                audio = excerpt(seed, 17 if name == "tiny-2602" else 32, work / "excerpt.wav")
-                request = REQUESTS[name[-4:]][seed % 3]
-                report = check(Options(source, audio=[audio], request=request, engine="transcribe-cpp"))
-                shutil.rmtree(source)
-                passed += report.passed
-                undecided += sum(gate.status == "undecided" for gate in report.gates)
+    with benchmark(__doc__, *PORTS) as (work, parts, _):
+        for part in parts:
+            verdicts, closest = [], 0
+            for label, report in PORTS[part](part.partition("/")[2], work):
+                verdicts.append(report.passed)
                 judged = [gate for gate in report.gates if gate.error and gate.limit]
                 closest = max(
                     closest, *(max(g.error.rel_l2 / g.limit, g.error.worst_row / g.row_limit) for g in judged)
                 )
                 if not report.passed:
-                    print(f"seed {seed}: {report.failure}"[:400])
-            alarms += SEEDS - passed
-            print(f"{name}: {passed} of {SEEDS} pass; at most {closest:.2f} of a limit; {undecided} gates undecided")
+                    print(f"{label}: {verdict_text(report)}"[:600])
+            alarms += verdicts.count(False)
+            print(f"{part}: {sum(verdicts)} of {len(verdicts)} pass; at most {closest:.2f} of a limit")
     sys.exit(bool(alarms))

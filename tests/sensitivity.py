@@ -119,10 +119,6 @@ def main(words):
     rows = []
     for plant in (plant for plant in PLANTS if not words or any(word in plant.label for word in words)):
         rows.append((run(plant, "f32"), run(plant, "ggml")))
-        if os.environ.get("DBG"):
-            for o in rows[-1]:
-                if o.surplus or o.misnamed or not o.located or o.named != bool(o.ids):
-                    print("   ", [(f.gate, f.suspects, f.message[:150]) for f in o.report.faults])
         print(f"| {plant.label} | `{plant.gate}` | {rows[-1][0]} | {rows[-1][1]} |", flush=True)
     exact, rounded = zip(*rows, strict=True)
     nameable = sum(bool(outcome.ids) for outcome in exact)
