@@ -59,7 +59,7 @@ def transformers_reports(name, work):
 
 PORTS = {
     **{f"engine/{name}": engine_reports for name in ("tiny-2507", "tiny-2602", "trained-2507")},
-    **{f"transformers/{kind}-{family}": transformers_reports for kind in ("speaking", "tiny") for family in REQUESTS},
+    **{f"transformers/speaking-{family}": transformers_reports for family in REQUESTS},
 }
 
 if __name__ == "__main__":

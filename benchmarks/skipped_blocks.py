@@ -16,7 +16,7 @@ from voxgate.parity.faults import vouching
 from voxgate.parity.judging.executor import Executor
 from voxgate.request import Request
 
-NAME, REQUEST = "trained-2507", Request(language="en", max_tokens=9)
+NAME = "trained-2507"
 KEPT_STAGES = 3000
 SETS = {"logits-only": hf_port.LOGITS_ONLY, "recommended": hf_port.RECOMMENDED, "full": hf_port.FULL}
 # The port is in bf16 for that arithmetic. For the others it is in float32, which fits under a limit most easily.
@@ -29,12 +29,14 @@ def port(dtype):
     return hf_model(model(NAME), dtype)
 
 
-def dump_without(block, dtype, work):
+def dump_without(block, dtype, request, work):
     """Each set of gates, in a folder of its own."""
-    folder = work / f"{dtype}-{block}"
+    folder = work / f"{dtype}-{block}-{request.max_tokens}"
     if not folder.exists():
         with hf_port.modules_by_gate(port(dtype))[block].register_forward_hook(lambda _, inputs, __: inputs[0]):
-            gates = hf_port.generated_gates(port(dtype), model(NAME), load_audio(SHORT), REQUEST, max_new_tokens=9)
+            gates = hf_port.generated_gates(
+                port(dtype), model(NAME), load_audio(SHORT), request, max_new_tokens=request.max_tokens
+            )
         folder.mkdir()
         for name, patterns in SETS.items():
             hf_port.save(gates, folder / name, patterns)
@@ -57,9 +59,10 @@ def remembering_stages():
     return mock.patch.object(Executor, "_output", output)
 
 
-def verdict(block, arithmetic, gates, work):
+def verdict(block, arithmetic, gates, tokens, work):
     """Screening, naming and the replay of other blocks' skips can only add faults or doubts, so they are left out."""
-    folder, open_blocks = dump_without(block, DTYPES[arithmetic], work) / gates, vouching._open_blocks
+    request, open_blocks = Request(language="en", max_tokens=int(tokens)), vouching._open_blocks
+    folder = dump_without(block, DTYPES[arithmetic], request, work) / gates
 
     def only_this_one(*arguments):
         return open_blocks(*arguments[:-1], [stage for stage in arguments[-1] if stage.gate == block])
@@ -69,16 +72,17 @@ def verdict(block, arithmetic, gates, work):
         mock.patch("voxgate.parity.faults.explaining.coarser_rounding", return_value=None),
         mock.patch.object(vouching, "_open_blocks", only_this_one),
     ):
-        return checked(NAME, candidate=folder, arithmetic=arithmetic, request=REQUEST, screen=False).verdict.value
+        return checked(NAME, candidate=folder, arithmetic=arithmetic, request=request, screen=False).verdict.value
 
 
 if __name__ == "__main__":
     passes = 0
-    cells = [f"{arithmetic}/{gates}" for gates, arithmetic in product(SETS, DTYPES)]
-    with benchmark(__doc__, *cells) as (work, parts, _):
+    # One token is the least evidence that a port can give. The widest arithmetic is also tried with nine.
+    cells = [f"{arithmetic}/{gates}/1" for arithmetic, gates in product(DTYPES, SETS)]
+    cells += ["bf16/logits-only/9", "bf16/recommended/9"]
+    with benchmark(__doc__, *cells) as (work, parts, _), remembering_stages():
         for part in parts:
-            with remembering_stages():
-                verdicts = {block: verdict(block, *part.split("/"), work) for block in BLOCKS}
+            verdicts = {block: verdict(block, *part.split("/"), work) for block in BLOCKS}
             others = {block: found for block, found in verdicts.items() if found != "fail"}
             print(f"{part}: {dict(Counter(verdicts.values()))} {others or ''}")
             passes += "pass" in verdicts.values()

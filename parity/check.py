@@ -18,6 +18,7 @@ from voxgate.convert.writer import write
 from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
 from voxgate.files.gguf_file import GgufFile
+from voxgate.files.layouts.transcribe_cpp import Finding
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model.gates import DEFAULT_STEPS, HIDDEN, Graph, Side
 from voxgate.model.hparams import CHUNK_SAMPLES, FRAMES_PER_TOKEN, TOKEN_SAMPLES
@@ -30,6 +31,7 @@ from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.judge import Judge
 from voxgate.parity.judging.measuring import Traces
+from voxgate.parity.judging.prompt import at_another_delay, other_delay_ms
 from voxgate.parity.judging.reader import Reader
 from voxgate.parity.judging.storage import FileStorage
 from voxgate.parity.judging.tolerances import Tolerances
@@ -140,15 +142,27 @@ class _Check:
         report = replace(report, arithmetic=str(arithmetic), arithmetic_origin=origin, notes=tuple(notes))
         if problem := self._proves_nothing(dump):
             return replace(report, problems=(problem,))
-        traces = Traces(
-            Trace(case, self.content), Trace(replace(case, reference=exact), self.content) if exact else None
-        )
-        reader = Reader(dump, self.graph, self.hp.vocab, case.reference.device)
+        clip = self._judge(name, candidate, case, exact, arithmetic, report.findings)
+        return replace(report, clips=(*report.clips, self.tolerances.apply(clip) if self.tolerances else clip))
+
+    def _judge(
+        self,
+        name: str,
+        candidate: Candidate,
+        case: Case,
+        exact: Reference | None,
+        arithmetic: Arithmetic,
+        findings: Sequence[Finding],
+    ) -> ClipResult:
+        dump, reader = candidate.dump, Reader(candidate.dump, self.graph, self.hp.vocab, case.reference.device)
+        if delay_ms := other_delay_ms(case, reader):
+            case = case.reference.case(case.samples, replace(candidate.request, delay_ms=delay_ms))
+        exact_trace = Trace(replace(case, reference=exact), self.content) if exact else None
+        traces = Traces(Trace(case, self.content), exact_trace)
         judged = [gate for gate in self.selection.expected(dump, case.streamed) if gate in dump]
         judgement = Judge(candidate, reader, judged, Assumptions(arithmetic), traces).run(self.options.screen)
-        clip = conclude(name, judgement, self.options.allow, report.findings)
-        clip = self.selection.complete(replace(clip, reference_reused=traces.stored.reused), dump, case.streamed)
-        return replace(report, clips=(*report.clips, self.tolerances.apply(clip) if self.tolerances else clip))
+        clip = replace(conclude(name, judgement, self.options.allow, findings), reference_reused=traces.stored.reused)
+        return self.selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
 
     def _proves_nothing(self, dump: Dump) -> str | None:
         if REFERENCE in dump.writers():

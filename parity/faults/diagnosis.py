@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from voxgate.model.gates import Side
+from voxgate.model.gates import Axis, Side
 from voxgate.parity.faults import hints
 from voxgate.parity.faults.explaining import Cause, Explainer, Explanation
 from voxgate.parity.faults.forms import Form, KnownFault
@@ -17,6 +17,7 @@ from voxgate.parity.judging.grading import grade_all
 from voxgate.parity.judging.head import could_come_from_the_head
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Subject
+from voxgate.parity.reference.model import IDS
 from voxgate.parity.report.result import Fault, GateResult, Status
 
 _SEARCHES_IN_VAIN = 3  # in one stack, after which its other blocks are only replayed with the faults already named
@@ -120,10 +121,8 @@ class _Rounds:
         for result, again in zip(results, replayed, strict=True):
             if not result.wrong:
                 continue
-            drift = {
-                name: getattr(result, name) for name in ("accumulated", "quantisation", "logits", "quantised_logits")
-            }
-            again = replace(again, **drift)
+            again = replace(again, accumulated=result.accumulated, logits=result.logits)
+            again = replace(again, quantisation=result.quantisation, quantised_logits=result.quantised_logits)
             faults = [named(self.unproved.get(form.fault, result), self.causes[form]) for form in assumed.forms]
             faults += [Fault(result.name, result.message, (COARSER.id,), COARSER.remedy)] * coarser
             if not faults:
@@ -136,14 +135,19 @@ class _Rounds:
     def _of_unexplained(self, subject: Subject, result: GateResult) -> Outcome:
         gate = self.scene.reader.graph[result.name]
         if self._may_be_another_branch(subject, result):
-            message = "Too many near-ties to follow without the port's ids: dump `tokens`."
+            message = (
+                "It does not fit the tokens that were guessed, and the port may have chosen others: dump `tokens`."
+            )
             return Outcome(GateResult(result.name, Status.UNDECIDED, message))
         hint = hints.for_unexplained(self.measured, subject, gate)
         return blame.failing(replace(result, message=f"{result.message} {hint}".strip()))
 
     def _may_be_another_branch(self, subject: Subject, result: GateResult) -> bool:
-        """Whether these logits may follow from tokens that the search had no room for."""
+        """Whether the gate may follow from other tokens than those that were guessed."""
         case, decoding, gate = self.scene.case, self.measured.decoding, self.scene.reader.graph[result.name]
+        if gate.axis is Axis.POSITION and not subject.misfit:
+            guessed = (result.first_row or 0) >= len(case.prompt) + decoding.sure_steps
+            return guessed and IDS in self.scene.segment(subject).origin
         if gate.step is None or gate.step <= decoding.sure_steps:
             return False
         choices = weigh(case, self.declared, self.measured.hidden, decoding.fed[: gate.step])

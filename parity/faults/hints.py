@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import EMBEDDED, MEL, Gate
+from voxgate.parity.judging import blame
 from voxgate.parity.judging.decoding import nearest_ids
 from voxgate.parity.judging.distances import Limits, distance
 from voxgate.parity.judging.executor import unchanged
@@ -36,11 +37,9 @@ def _has_other_weights(scene: Scene, found: Tensor, clean: Tensor) -> bool:
 def for_unexplained(measured: Measured, subject: Subject, gate: Gate) -> str:
     scene, result = measured.scene, measured.gates[gate.name].result
     if gate.step is not None:
-        first_holds = any(
-            found.result.status == "pass" and scene.reader.graph[name].step == 0
-            for name, found in measured.gates.items()
-        )
-        return "The first step holds, so look at the KV cache and its positions." if gate.step and first_holds else ""
+        first_dumped = any(scene.reader.graph[name].step == 0 for name in measured.gates)
+        first_holds = first_dumped and not blame.wrong_logits(measured, last_step=0)
+        return "The first step holds, so look at the KV cache and its positions." if first_holds else ""
     if measured.gates[gate.name].absurd:
         return "Its values are far too large: look for a read past a buffer, or memory that was never written."
     if gate.name not in (MEL, EMBEDDED) and len(scene.segment(subject).blocks) > 1:

@@ -1,9 +1,10 @@
 """The second step: which wrong gates are wrong by themselves, and which only follow from another."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from voxgate.model.gates import PROMPT, Graph, Side
+from voxgate.model.gates import EMBEDDED, HIDDEN, LOGITS, PROMPT, Graph, Side
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.distances import MARGIN
 from voxgate.parity.judging.measuring import Measured
@@ -39,28 +40,59 @@ def carried_through(measured: Measured, subject: Subject) -> list[str]:
     return [name for name, found in measured.gates.items() if name in on_the_way and found.result.wrong]
 
 
+def _misaligned(measured: Measured, explained: Collection[str]) -> list[str]:
+    """Decoder gates of a wrong length, or with other ids, after which nobody knows the row that a step reads."""
+    subjects = (found.subject for found in measured.gates.values() if found.compared)
+    misfits = [subject.gate.name for subject in subjects if subject.misfit and subject.gate.side is Side.DECODER]
+    return misfits + [EMBEDDED] * (EMBEDDED in measured.gates and EMBEDDED not in explained)
+
+
+def against_the_search(measured: Measured) -> list[str]:
+    """The wrong gates that mislead a search for the port's tokens, which runs a right decoder on the port's audio."""
+    scene = measured.scene
+    searched = scene.unaided(scene.tokens).segment(scene.whole(HIDDEN)).names
+    return [name for name, found in measured.gates.items() if found.absurd or (found.result.wrong and name in searched)]
+
+
 def spoilers(measured: Measured, subject: Subject, explained: Collection[str]) -> list[str]:
     """The gates that leave the subject's input unknown or absurd, so that it can be blamed for nothing."""
-    scene, segment = measured.scene, measured.scene.segment(subject)
+    segment = measured.scene.segment(subject)
     inputs = {*segment.origin, *segment.names} - {subject.stage.gate}
     found = [name for name in carried_through(measured, subject) if name not in explained]
     found += [name for name, gate in measured.gates.items() if name in inputs and gate.absurd]
-    if IDS in inputs and PROMPT in scene.reader.dump and scene.reader.ids_if_sound(PROMPT) is None:
+    if IDS in inputs and measured.prompt_unreadable:
         found.append(PROMPT)
-    if not subject.gate.is_activation or subject.gate.name not in measured.gates:
-        found += misaligned(measured)
-    if (subject.gate.step or 0) > measured.decoding.sure_steps:  # its tokens were guessed with a right model
-        earlier = scene.reader.graph.names[: scene.reader.graph.names.index(subject.gate.name)]
-        unaided = scene.unaided(scene.tokens).segment(subject).names
-        wrong = [name for name in earlier if name in measured.gates and measured.gates[name].result.wrong]
-        found += [name for name in wrong if measured.gates[name].subject.stage.gate in unaided]
+    if subject.gate.step is None:
+        return found
+    found += _misaligned(measured, explained)
+    if subject.gate.step > measured.decoding.sure_steps:
+        found += against_the_search(measured) + wrong_logits(measured, measured.decoding.sure_steps)
     return found
 
 
-def misaligned(measured: Measured) -> list[str]:
-    """Decoder gates of a wrong length, after which nobody knows the row that a step reads."""
-    subjects = (found.subject for found in measured.gates.values() if found.compared)
-    return [subject.gate.name for subject in subjects if subject.misfit and subject.gate.side is Side.DECODER]
+def wrong_logits(measured: Measured, last_step: float = math.inf) -> list[str]:
+    steps = {gate.name: gate.step for gate in measured.scene.reader.graph if gate.step is not None}
+    return [
+        name
+        for name, found in measured.gates.items()
+        if found.result.wrong and name in steps and steps[name] <= last_step
+    ]
+
+
+def _all_steps(measured: Measured) -> Subject:
+    """Stands for the logits behind all of the port's tokens, dumped or not."""
+    scene = measured.scene
+    return Subject((scene.reader.graph[LOGITS],), scene.case.head([0]), slice(0, 1), len(scene.case.prompt) - 1)
+
+
+def behind_the_tokens(measured: Measured) -> list[str]:
+    """The wrong gates that bear on which tokens the reference expects."""
+    return carried_through(measured, _all_steps(measured)) + wrong_logits(measured)
+
+
+def spoilers_of_tokens(measured: Measured, explained: Collection[str]) -> list[str]:
+    unexplained = [name for name in wrong_logits(measured) if name not in explained]
+    return spoilers(measured, _all_steps(measured), explained) + unexplained
 
 
 def mark_drifted(outcomes: Mapping[str, Outcome], graph: Graph) -> dict[str, Outcome]:

@@ -12,8 +12,9 @@ class Convention(Enum):
     LAST_POSITION_UNRUN = "The last position was not run, as in transformers' generate. No token depends on it."
     LAST_POSITION_TOKEN = "The last position's token was emitted too. It follows the audio's end, and was judged."
     STOPS_AT_EOS = "Decoding stops at EOS, as in transformers' generate."
+    AUDIO_ENDS_WITH_TOKENS = "The encoder ran only as far as decoding went."
     STATED_STOP = "The port states that it cut its output short."
-    UNNAMED_CONTROLS = "The text keeps unnamed control ids, as <SPECIAL_n>, which only stand-ins generate."
+    CONTROL_IDS_KEPT = "This engine is known to print control ids in a 2507 text. Stand-ins generate many."
     # In how it computes. These are imitated only for a gate that fails without them.
     DIRECT_DFT = "The mel comes from a direct DFT with float32 angles."
     SHORT_BATCHES = "Attention is summed in F16 outside decoding steps too, as ggml does in any short batch."

@@ -1,7 +1,8 @@
 """Which ids the port was fed. The reference is fed the same, so that one near-tie does not fail all that follows."""
 
 import math
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -12,17 +13,20 @@ from voxgate.model.vocabulary import AUDIO, EOS, PAD
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.choices import Choice, weigh
 from voxgate.parity.judging.conventions import Convention
-from voxgate.parity.judging.reader import Reader
+from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.judging.scene import Scene
-from voxgate.parity.judging.search import likeliest_path
+from voxgate.parity.judging.search import greedy, likeliest_path
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.weights import EMBEDDING
+
+_MOST_GUESSED = 4096  # tokens of a 2507 answer
 
 
 @dataclass(frozen=True)
 class Decoding:
     fed: list[int]  # after the prompt
     generated: list[int] | None = None  # None if `fed` is only a guess from a few steps' logits
+    source: str | None = None  # the gate that shows them
     sure_steps: float = math.inf  # up to this one, the tokens before a step are no guess
     closest_dropped: dict[int, float] = field(default_factory=dict)  # as in `likeliest_path`
 
@@ -60,30 +64,39 @@ def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int]) -> list
     return weigh(scene.case, assumed, scene.unaided(tokens[:-1]).hidden(assumed), tokens)
 
 
+def dumped_tokens(case: Case, reader: Reader) -> list[int]:
+    tokens = reader.ids(TOKENS)
+    if tokens[: len(case.prompt)] == case.prompt:
+        raise Unreadable("Begins with the prompt. Dump only the generated ids.")
+    return tokens
+
+
 def listed_tokens(case: Case, reader: Reader, audio: Tensor | None = None) -> Decoding | None:
     """From `tokens`; or for Realtime, whose gates cover every position, from the embeddings of its ids."""
-    if (tokens := reader.ids_if_sound(TOKENS)) is not None:
-        return Decoding(tokens, tokens)
+    if TOKENS in reader.dump:
+        with suppress(Unreadable):  # its own gate says why
+            tokens = dumped_tokens(case, reader)
+            return Decoding(tokens, tokens, TOKENS)
     if not case.hp.family.streams:
         return None
-    embedded = reader.rows_if_sound(EMBEDDED)
+    source, embedded = EMBEDDED, reader.rows_if_sound(EMBEDDED)
     if embedded is None and audio is not None and (fused := reader.rows_if_sound(FUSED)) is not None:
-        embedded = fused[: len(audio)] - audio[: len(fused)]
+        source, embedded = FUSED, fused[: len(audio)] - audio[: len(fused)]
     if embedded is None or not len(case.prompt) < len(embedded) <= 2 * case.audio_tokens:
         return None
     fed = nearest_ids(case, embedded[len(case.prompt) :])
     end = fed.index(EOS) + 1 if EOS in fed else len(fed)
     stopped = set(fed[end:]) <= {PAD, EOS}  # a pass over all positions is filled up after an EOS
-    return Decoding(fed, fed[:end] if stopped else fed)
+    return Decoding(fed, fed[:end] if stopped else fed, source)
 
 
-def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor) -> Decoding:
+def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor) -> Decoding:
     """The tokens that best explain the port's logits."""
     case = scene.case
     room = (len(audio) + 1 if case.hp.family.streams else case.hp.decoder.positions) - len(case.prompt)
     dumped = {step: logits for step, logits in scene.reader.logits_by_step().items() if step < room}
     if not any(dumped):  # no step after the first
-        return Decoding([])
+        return Decoding([int(logits.argmax()) for logits in dumped.values()], sure_steps=len(dumped))
     search = partial(likeliest_path, case, audio, dumped)
     tokens, strays, closest_dropped = search(math.inf)
     if strays:  # a right port leaves the greedy path only at near-ties
@@ -91,4 +104,12 @@ def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor) -> Decodin
         if not all(choices[step].is_near_tie for step in strays):
             tokens, _, closest_dropped = search(max(choice.allowed for choice in choices))
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)
-    return Decoding(tokens, None, sure_steps, closest_dropped)
+    return Decoding(tokens, None, None, sure_steps, closest_dropped)
+
+
+def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor, positions: int) -> Decoding:
+    """After the last dumped logits they are the reference's own, as far as the port's gates have `positions`."""
+    case, guess = scene.case, _behind_the_logits(scene, assumed, audio)
+    most = len(audio) if case.hp.family.streams else len(case.prompt) + _MOST_GUESSED
+    count = min(positions, most) - len(case.prompt)
+    return replace(guess, fed=greedy(case, audio, count, guess.fed)) if count > len(guess.fed) else guess

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from voxgate.model.gates import TOKENS
 from voxgate.model.hparams import RIGHT_PAD_TOKENS
-from voxgate.model.vocabulary import EOS
+from voxgate.model.vocabulary import CONTROL_TOKENS, EOS
 from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults.forms import KnownFault
 from voxgate.parity.faults.symptoms import REPEAT_GUARD, final_repeats
@@ -26,6 +26,7 @@ class Ending:
     message: str = ""
     convention: Convention | None = None
     cause: KnownFault | None = None
+    is_early: bool = False  # a right stop, by EOS or a cap, with audio left over
 
 
 def positions_left(measured: Measured) -> int | None:
@@ -46,7 +47,7 @@ def judge_ending(measured: Measured, candidate: Candidate, tokens: list[int], eo
     if owed == count + 1 and TOKENS not in candidate.dump:  # these are only the tokens that it was fed
         return Ending(convention=Convention.LAST_POSITION_UNRUN)
     if tokens[-1:] == [EOS] or (eos and eos.is_near_tie):
-        return Ending(convention=None if owed is None else Convention.STOPS_AT_EOS)
+        return Ending(convention=None if owed is None else Convention.STOPS_AT_EOS, is_early=True)
     return _of_early_stop(measured, candidate, tokens, eos)
 
 
@@ -54,15 +55,16 @@ def _of_early_stop(measured: Measured, candidate: Candidate, tokens: list[int], 
     owed, count, repeats = positions_left(measured), len(tokens), final_repeats(tokens)
     stated, capped = candidate.dump.sidecar(TOKENS).get("stop_reason"), count == candidate.request.max_tokens
     if stated in _CAPS or (stated == "repetition" and count >= _ENDLESS and repeats >= _FEWEST_REPEATS):
-        return Ending(convention=None if capped else Convention.STATED_STOP)
+        return Ending(convention=None if capped else Convention.STATED_STOP, is_early=True)
     if capped and stated != "repetition":
         if repeats == _KNOWN_GUARD and len(set(tokens[-repeats:])) == 1:
             message = f"A repeat guard would stop just where the cap does. Raise the cap, or {_STATE_IT}."
             return Ending(Status.UNDECIDED, message)
-        return Ending()
+        return Ending(is_early=True)
     message = f"Stops after {count} tokens, where the reference goes on" + (f" with {eos.best}." if eos else ".")
     in_the_flush = owed is not None and owed - count <= measured.scene.case.delay + RIGHT_PAD_TOKENS
-    if stated == "repetition" or (repeats >= _FEWEST_REPEATS and not in_the_flush):
+    in_a_pause = owed is not None and all(token < CONTROL_TOKENS for token in tokens[-_FEWEST_REPEATS:])
+    if stated == "repetition" or (repeats >= _FEWEST_REPEATS and not in_the_flush and not in_a_pause):
         message += f" Its last phrase comes {repeats} times. If a cap stopped it there, {_STATE_IT}."
         return Ending(Status.FAIL, message, cause=REPEAT_GUARD)
     if owed is not None:

@@ -3,14 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from voxgate.model.gates import HIDDEN, PROMPT, TEXT, TOKENS, Side
-from voxgate.model.vocabulary import EOS
+from voxgate.model.gates import PROMPT, TEXT, TOKENS, Side
 from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults.diagnosis import Diagnosis, diagnose
 from voxgate.parity.faults.screening import screen
 from voxgate.parity.judging import blame, decoding
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
+from voxgate.parity.judging.conventions import Convention
+from voxgate.parity.judging.lengths import Progress
 from voxgate.parity.judging.measuring import Measured, Traces, measure
 from voxgate.parity.judging.prompt import judge_prompt
 from voxgate.parity.judging.reader import Reader, Unreadable
@@ -36,9 +37,7 @@ class Judge:
     traces: Traces
 
     def run(self, screening: bool) -> Judgement:
-        measured, tokens = self._measure(self._generated())
-        if tokens and tokens.as_declared.ending.status is Status.FAIL and _audio_ends_with_the_tokens(measured):
-            measured, tokens = self._measure(None)  # no EOS stopped it, so its audio is too short
+        measured, tokens = self._measure()
         diagnosis = diagnose(measured, self.declared)
         found = screen(measured, diagnosis) if screening else None
         outcomes = {
@@ -57,19 +56,25 @@ class Judge:
             return TOKENS in self.judged
         return any(self.reader.graph[name].side is Side.DECODER and name != PROMPT for name in self.judged)
 
-    def _generated(self) -> int | None:
-        """How many tokens the port gave, if its gates may be taken to end with them."""
-        case = self.traces.stored.case
-        if not (listed := decoding.listed_tokens(case, self.reader)) or listed.generated is None:
-            return None
-        tokens = listed.generated
-        ends_rightly = tokens[-1:] == [EOS] or len(case.prompt) + len(tokens) >= case.audio_tokens
-        return len(tokens) if ends_rightly or self._judges_tokens else None
-
-    def _measure(self, generated: int | None) -> tuple[Measured, TokenJudge | None]:
-        measured = measure(self.reader, self.judged, self.declared, self.traces, generated)
-        known = self._judges_tokens and measured.decoding.generated is not None
+    def _measure_as(self, progress: Progress, judged: Collection[str]) -> tuple[Measured, TokenJudge | None]:
+        measured = measure(self.reader, judged, self.declared, self.traces, progress)
+        known = measured.decoding.generated is not None and (self._judges_tokens or TOKENS in judged)
         return measured, TokenJudge(measured, self.candidate, self.declared) if known else None
+
+    def _measure(self) -> tuple[Measured, TokenJudge | None]:
+        """A Realtime encoder may end where the tokens rightly do. If they turn out not to, measure again."""
+        case = self.traces.stored.case
+        owed, listed = case.audio_tokens - len(case.prompt), self.reader.ids_if_sound(TOKENS) or []
+        if len(listed) >= owed:
+            return self._measure_as(Progress.ALL_TOKENS, self.judged)
+        measured, tokens = self._measure_as(Progress.STOPPED, self.judged)
+        if not (short := _positions_heard(measured)):
+            return measured, tokens
+        evidence = tokens or self._measure_as(Progress.STOPPED, [*self.judged, TOKENS])[1]
+        count = len(evidence.tokens) if evidence else 0
+        if evidence and evidence.as_declared.ending.is_early and len(case.prompt) + count - 1 <= short:
+            return measured, tokens
+        return self._measure_as(Progress.ALL_TOKENS if count >= owed else Progress.UNPROVED, self.judged)
 
     def _symbols(self, measured: Measured, diagnosis: Diagnosis, tokens: TokenJudge | None) -> dict[str, Outcome]:
         case, outcomes = self.traces.stored.case, {}
@@ -78,37 +83,31 @@ class Judge:
             outcomes[PROMPT] = judge_prompt(case, self.reader, audio_rows)
         if tokens:
             outcomes[TOKENS] = tokens.outcome(diagnosis)
-        if TOKENS in self.judged:
-            try:
-                self.reader.ids(TOKENS)
-            except Unreadable as fault:
-                outcomes[TOKENS] = blame.failing(GateResult(TOKENS, Status.FAIL, str(fault)))
-        if TEXT in self.judged and tokens:
+        if tokens and TEXT in self.judged:
             outcomes[TEXT] = judge_text(measured, self.candidate, tokens.tokens)
         elif TEXT in self.judged:
             outcomes[TEXT] = self._text_alone(measured, diagnosis)
+        source = measured.decoding.source or TOKENS
+        if source in measured.gates and measured.gates[source].result.wrong:  # so the ids may have been misread
+            wrong = [name for name in (TOKENS, TEXT) if name in outcomes and outcomes[name].result.wrong]
+            outcomes |= {name: blame.inheriting(outcomes[name].result, [source]) for name in wrong}
+        if TOKENS in self.judged:
+            try:
+                decoding.dumped_tokens(case, self.reader)
+            except Unreadable as fault:
+                outcomes[TOKENS] = blame.failing(GateResult(TOKENS, Status.FAIL, str(fault)))
         return outcomes
 
     def _text_alone(self, measured: Measured, diagnosis: Diagnosis) -> Outcome:
         outcome = judge_text_alone(measured, self.candidate, replace(diagnosis.known, forms=()))
-        # The text is followed with a right decoder, from the port's own audio as far as it dumped that.
-        followed = measured.scene.unaided(()).segment(measured.scene.whole(HIDDEN))
-        wrong = [
-            name
-            for name, found in measured.gates.items()
-            if found.absurd
-            or (
-                diagnosis.outcomes[name].result.wrong
-                and (name in followed.names or found.subject.gate.side is Side.DECODER)
-            )
-        ]
-        return (
-            blame.inheriting(outcome.result, wrong) if wrong and outcome.result.status is not Status.PASS else outcome
-        )
+        wrong = [*blame.against_the_search(measured), *blame.wrong_logits(measured)]
+        wrong = [name for name in wrong if diagnosis.outcomes[name].result.wrong or measured.gates[name].absurd]
+        if wrong and outcome.result.status is not Status.PASS:
+            return blame.inheriting(outcome.result, wrong)
+        return outcome
 
 
-def _audio_ends_with_the_tokens(measured: Measured) -> bool:
-    """Whether some Realtime encoder gate was taken to be short because the tokens are."""
-    short = (name for name, anchor in measured.scene.anchors.items() if not anchor.whole)
-    graph = measured.scene.reader.graph
-    return measured.scene.case.hp.family.streams and any(graph[name].side is Side.ENCODER for name in short)
+def _positions_heard(measured: Measured) -> int | None:
+    """By the shortest of the encoder's gates that were taken to end with the tokens."""
+    short = (found for found in measured.gates.values() if Convention.AUDIO_ENDS_WITH_TOKENS in found.conventions)
+    return min((int(found.subject.until) for found in short), default=None)

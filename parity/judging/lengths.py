@@ -1,6 +1,7 @@
 """How many rows a right port may dump of a gate."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from voxgate.model.gates import HIDDEN, Axis, Gate, Side
 from voxgate.model.hparams import CHUNK_SAMPLES, TOKEN_SAMPLES
@@ -16,11 +17,20 @@ class Fit:
     convention: Convention | None = None
 
 
+class Progress(Enum):
+    """How far a Realtime port decoded, which is how far its encoder must have gone."""
+
+    ALL_TOKENS = auto()
+    STOPPED = auto()  # rightly, before the end of the audio
+    UNPROVED = auto()
+
+
 @dataclass(frozen=True)
 class Lengths:
     case: Case
     positions: int  # Realtime: as many as the port has rows of audio
-    generated: int | None  # how many tokens the port gave, if that is known and its way of stopping is right
+    progress: Progress
+    tokens_known: bool = False
 
     def fit(self, gate: Gate, rows: int, full: int) -> Fit | None:
         """None if the length is wrong. `full` is what the reference makes of the port's own input."""
@@ -40,20 +50,23 @@ class Lengths:
             whole_chunks = rows < full and rows % (token * CHUNK_SAMPLES // TOKEN_SAMPLES) == 0
             return Fit(0, Convention.FIRST_CHUNKS) if whole_chunks else None
         # A mel that is one token short is a fault of padding, unless the tokens show that none was lost.
-        needed = full if self.generated is None else (len(self.case.prompt) + self.generated - 1) * token
-        if rows == full - token and (needed <= rows or gate.axis is not Axis.MEL_FRAME):
+        if rows == full - token and (self.progress is Progress.ALL_TOKENS or gate.axis is not Axis.MEL_FRAME):
             return Fit(0, Convention.LAST_POSITION_UNRUN)
-        stopped = needed < full - token
-        return Fit(0, Convention.STOPS_AT_EOS) if stopped and needed <= rows < full else None
+        stopped = self.progress is Progress.STOPPED and len(self.case.prompt) * token <= rows < full
+        return Fit(0, Convention.AUDIO_ENDS_WITH_TOKENS) if stopped else None
 
     def _text_side(self, rows: int, full: int) -> Fit | None:
         """`full` covers the prompt and the known tokens. Whether those end rightly is for `tokens` to say."""
         prompt = len(self.case.prompt)
         if not self.case.hp.family.streams:  # some ports run the last token, or even one step ahead
-            return Fit() if rows == prompt or (self.generated is not None and abs(rows - full) == 1) else None
+            return (
+                Fit()
+                if rows == prompt or (abs(rows - full) == 1 if self.tokens_known else prompt < rows < full)
+                else None
+            )
         if rows == prompt:
             return Fit(0, Convention.PROMPT_ONLY)
         if rows == self.positions - 1:
             return Fit(0, Convention.LAST_POSITION_UNRUN)
-        least = prompt if self.generated is None else full - 1
+        least = full - 1 if self.tokens_known else prompt
         return Fit() if least <= rows <= self.positions else None

@@ -12,7 +12,7 @@ from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.decoding import Decoding
 from voxgate.parity.judging.executor import Executor, plan
 from voxgate.parity.judging.grading import grade
-from voxgate.parity.judging.lengths import Fit, Lengths
+from voxgate.parity.judging.lengths import Fit, Lengths, Progress
 from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.judging.scene import Anchor, Comparison, Scene, Subject, logits_subject
 from voxgate.parity.judging.trace import Trace
@@ -52,6 +52,7 @@ class Measured:
     decoding: Decoding = field(default_factory=lambda: Decoding([]))
     audio: Tensor | None = None  # the port's own rows where it dumped them; likewise, in each variation:
     hidden: Sequence[Tensor] = ()
+    prompt_unreadable: bool = False
 
     @property
     def subjects(self) -> list[Subject]:
@@ -69,22 +70,22 @@ class Traces:
 
 
 def measure(
-    reader: Reader, judged: Collection[str], declared: Assumptions, traces: Traces, generated: int | None
+    reader: Reader, judged: Collection[str], declared: Assumptions, traces: Traces, progress: Progress
 ) -> Measured:
     """Only the `judged` gates stand in for the reference's, so that none goes unchecked."""
-    return _Sweep(reader, judged, declared, traces, generated).run()
+    return _Sweep(reader, judged, declared, traces, progress).run()
 
 
 class _Sweep:
     """The reference and its imitations go through the stages once, side by side."""
 
     def __init__(
-        self, reader: Reader, judged: Collection[str], declared: Assumptions, traces: Traces, generated: int | None
+        self, reader: Reader, judged: Collection[str], declared: Assumptions, traces: Traces, progress: Progress
     ) -> None:
         self.reader, self.judged, self.declared, self.traces = reader, judged, declared, traces
         case = traces.stored.case
         self.anchors: dict[str, Anchor] = {}
-        self.scene, self.lengths = Scene(case, reader, self.anchors), Lengths(case, case.audio_tokens, generated)
+        self.scene, self.lengths = Scene(case, reader, self.anchors), Lengths(case, case.audio_tokens, progress)
         self.executor = Executor(case, {SAMPLES: case.padded}, declared.variations)
         self.gates: dict[str, Measurement] = {}
         self.influences: dict[str, Influence] = {}
@@ -105,7 +106,8 @@ class _Sweep:
         hidden = self.executor.values[HIDDEN]
         self._measure_logits(stepped, steps, found)
         gates = {name: self.gates[name] for name in self.reader.graph.names if name in self.gates}
-        return Measured(self.scene, gates, self.influences, found, audio, hidden)
+        unreadable = PROMPT in self.judged and self.reader.ids_if_sound(PROMPT) is None
+        return Measured(self.scene, gates, self.influences, found, audio, hidden, unreadable)
 
     def _feed_the_decoder(self, audio: Tensor) -> Decoding:
         """Settle the port's prompt and tokens."""
@@ -113,13 +115,18 @@ class _Sweep:
         case = replace(self.scene.case, prompt=prompt)
         self.scene = replace(self.scene, case=case)
         listed = decoding.listed_tokens(case, self.reader, audio)
-        found = listed or decoding.guessed_tokens(self.scene, self.declared, audio)
+        found = listed or decoding.guessed_tokens(self.scene, self.declared, audio, self._positions_dumped())
         room = (len(audio) if case.hp.family.streams else case.hp.decoder.positions) - len(prompt)
         self.scene = replace(self.scene, tokens=found.fed[:room])
-        self.lengths = Lengths(case, len(audio), None if found.generated is None else len(found.generated))
+        self.lengths = Lengths(case, len(audio), self.lengths.progress, found.generated is not None)
         self.executor.case = case
         self.executor.give(IDS, self.scene.ids)
         return found
+
+    def _positions_dumped(self) -> int:
+        gates = (gate for gate in self.reader.graph if gate.name in self.judged and gate.axis is Axis.POSITION)
+        first = next((rows for gate in gates if (rows := self.reader.rows_if_sound(gate.name)) is not None), ())
+        return len(first)
 
     def _through(self, label: str, stages: Sequence[Stage]) -> None:
         for stage in self.executor.run(label, stages):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from voxgate.model.gates import PROMPT
+from voxgate.model.gates import PROMPT, Side
 from voxgate.model.hparams import DELAYS, LEFT_PAD_TOKENS, TOKEN_MS
 from voxgate.model.vocabulary import AUDIO
 from voxgate.parity.faults import symptoms
@@ -12,7 +12,7 @@ from voxgate.parity.judging.blame import Outcome, failing
 from voxgate.parity.judging.decoding import prompt_for
 from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.reference.model import Case
-from voxgate.parity.report.result import Fault, GateResult, Status
+from voxgate.parity.report.result import ClipResult, Fault, GateResult, Status
 
 
 def first_difference(found: Sequence[object], wanted: Sequence[object]) -> int:
@@ -39,6 +39,24 @@ def _hint(case: Case, found: list[int], wanted: list[int]) -> str:
     return ""
 
 
+def other_delay_ms(case: Case, reader: Reader) -> int | None:
+    """The port's delay, if it is not the one asked for, and its prompt and its audio's length agree on it."""
+    found = reader.ids_if_sound(PROMPT) or []
+    delay = len(found) - 1 - LEFT_PAD_TOKENS
+    if not case.hp.family.streams or delay == case.delay or delay not in DELAYS:
+        return None
+    dumped = ((gate, reader.rows_if_sound(gate.name)) for gate in reader.graph if gate.side is Side.ENCODER)
+    tokens = next((len(rows) / gate.rows_per_token for gate, rows in dumped if rows is not None), None)
+    return delay * TOKEN_MS if tokens == case.audio_tokens + delay - case.delay else None
+
+
+def at_another_delay(clip: ClipResult, delay_ms: int) -> ClipResult:
+    """For a clip that was judged at the port's own delay, which is then its one fault of timing."""
+    message = f"The prompt and the padding are those of --delay-ms {delay_ms}. The other gates were judged at that."
+    gates = (GateResult(PROMPT, Status.FAIL, message), *(result for result in clip.gates if result.name != PROMPT))
+    return replace(clip, gates=gates, faults=(Fault(PROMPT, message, audio=clip.audio), *clip.faults))
+
+
 def judge_prompt(case: Case, reader: Reader, audio_rows: int) -> Outcome:
     """A 2507 prompt has a placeholder for each of the port's own rows of audio, even if those are too few."""
     try:
@@ -51,5 +69,5 @@ def judge_prompt(case: Case, reader: Reader, audio_rows: int) -> Outcome:
     at, causes = first_difference(found, wanted), symptoms.of_prompt(case, found, wanted)
     message = f"Has {len(found)} ids, and should have {len(wanted)}. "
     message += f"From position {at} it has {found[at : at + 6]}, not {wanted[at : at + 6]}."
-    hint = "" if causes else _hint(case, found, wanted)
+    hint = _hint(case, found, wanted) if causes in ([], [symptoms.TEMPLATE]) else ""
     return with_causes(GateResult(PROMPT, Status.FAIL, message + hint, first_row=at), causes)

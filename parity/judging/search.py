@@ -1,7 +1,7 @@
 """Decode with the reference itself: greedily, or down the near-tie branches that a port may have taken."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -68,15 +68,18 @@ class _Tree:
         return self._run(ids, audio, mask, kwargs)
 
 
-def greedy(case: Case, audio: Tensor, count: int) -> list[int]:
-    """Up to `count` tokens. A Realtime model goes on through EOS."""
+def greedy(case: Case, audio: Tensor, count: int, start: Sequence[int] = ()) -> list[int]:
+    """Up to `count` tokens, which begin with `start`. A Realtime model goes on through EOS."""
     tree = _Tree(case, audio)
-    tokens = [tree.start().argmax(1)]
+    logits, tokens = tree.start(), list[int]()
     with progress("Reference decoding", count, "tokens") as advance:
-        while len(tokens) < count and (case.hp.family.streams or tokens[-1] != EOS):
-            tokens.append(tree.grow(torch.zeros_like(tokens[-1]), tokens[-1]).argmax(1))
+        while True:
+            tokens.append(start[len(tokens)] if len(tokens) < len(start) else int(logits.argmax()))
+            if len(tokens) >= count or (tokens[-1] == EOS and not case.hp.family.streams):
+                return tokens
+            parent, token = torch.tensor([[0], tokens[-1:]], device=audio.device)
+            logits = tree.grow(parent, token)
             advance(1)
-    return [int(token) for token in tokens]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.prompt import first_difference, with_causes
 from voxgate.parity.judging.search import BRANCHES, spelling_path
 from voxgate.parity.judging.tokens import own_logits
-from voxgate.parity.judging.wording import UNNAMED_CONTROL, Wording, plain
+from voxgate.parity.judging.wording import Wording, plain
 from voxgate.parity.report.result import GateResult, Status
 
 _WIDENINGS = 3
@@ -29,7 +29,7 @@ def _wording(measured: Measured, candidate: Candidate) -> Wording:
     return Wording(
         measured.scene.case.reference.prompter,
         plain(candidate.dump.text()),
-        candidate.prints_unnamed_controls,
+        candidate.prints_controls,
         (cap,) if cap and capped else counts,
         eos_must_end=owed is None,
         runs_on=capped and candidate.text_tokens is not None,
@@ -37,10 +37,10 @@ def _wording(measured: Measured, candidate: Candidate) -> Wording:
     )
 
 
-def _passing(wording: Wording, origin: str, message: str = "") -> Outcome:
-    kept = wording.prints_unnamed_controls and UNNAMED_CONTROL.search(wording.text)
+def _passing(wording: Wording, tokens: list[int], origin: str, message: str = "") -> Outcome:
+    kept = wording.spell(tokens) != plain(wording.prompter.text(tokens))
     result = GateResult(TEXT, Status.PASS, message, limit=0, limit_origin=origin)
-    return Outcome(result, conventions=(Convention.UNNAMED_CONTROLS,) if kept else ())
+    return Outcome(result, conventions=(Convention.CONTROL_IDS_KEPT,) if kept else ())
 
 
 def judge_text(measured: Measured, candidate: Candidate, tokens: list[int]) -> Outcome:
@@ -48,7 +48,7 @@ def judge_text(measured: Measured, candidate: Candidate, tokens: list[int]) -> O
     found, wanted = wording.text, wording.spell(tokens)
     # mistral-common's own decoding breaks a character whose bytes stand on both sides of a control id.
     if found in (wanted, plain(wording.prompter.tokenizer.decode(tokens))):
-        return _passing(wording, "exact")
+        return _passing(wording, tokens, "exact")
     at = first_difference(found, wanted)
     message = f"From character {at} it has {found[at : at + 24]!r}, but its tokens spell {wanted[at : at + 24]!r}."
     return with_causes(GateResult(TEXT, Status.FAIL, message), symptoms.of_text(wording.prompter, tokens, found))
@@ -68,7 +68,7 @@ def judge_text_alone(measured: Measured, candidate: Candidate, assumed: Assumpti
         choices = weigh_unaided(scene, stepwise(assumed, scene.case), weighed)
         if spelling.complete and first_stray(choices) is None:
             rest = f"Its first {len(weighed)} tokens were followed." if wording.runs_on and EOS not in weighed else ""
-            return _passing(wording, "exact, but for near-ties", rest)
+            return _passing(wording, weighed, "exact, but for near-ties", rest)
         if (widest := max(choice.allowed for choice in choices)) <= searched:
             break
         spelling, searched = search(1.1 * widest, BRANCHES), 1.1 * widest

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from voxgate.model.gates import HIDDEN, TEXT, TOKENS, Side
+from voxgate.model.gates import TEXT, TOKENS, Side
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.engines.engine import Candidate
@@ -43,25 +43,6 @@ class _View:
 def own_logits(measured: Measured, candidate: Candidate) -> Mapping[int, Tensor]:
     """By step, the logits from which the port chose."""
     return measured.scene.reader.logits_by_step() if candidate.logits_chose_tokens else {}
-
-
-def wrong_ancestors(measured: Measured, diagnosis: Diagnosis) -> tuple[list[str], list[str]]:
-    """The wrong gates that bear on what the reference expects of the tokens, and those of them that have no name."""
-    head_input = measured.scene.whole(HIDDEN)
-    anchor = measured.scene.anchors.get(HIDDEN)
-    logits = [
-        name for name, found in measured.gates.items() if found.result.wrong and not found.subject.gate.is_activation
-    ]
-    carried = [] if anchor and anchor.whole else blame.carried_through(measured, head_input)
-    own = measured.gates.get(HIDDEN)
-    carried += [HIDDEN] * bool(own and own.result.wrong and not (anchor and anchor.whole))
-    wrong = [name for name in (*carried, *logits) if diagnosis.outcomes[name].result.wrong]
-    spoiled = [
-        name for name, found in measured.gates.items() if found.absurd and found.subject.gate.side is Side.DECODER
-    ]
-    spoiled += [] if anchor and anchor.whole else blame.spoilers(measured, head_input, diagnosis.explained)
-    spoiled += blame.misaligned(measured)
-    return wrong, [*spoiled, *(name for name in wrong if name not in diagnosis.explained)]
 
 
 class TokenJudge:
@@ -136,8 +117,16 @@ class TokenJudge:
             cause = view.ending.cause
             yield Fault(TOKENS, view.ending.message, (cause.id,) if cause else (), cause.remedy if cause else "")
 
+    def _beyond_own_logits(self, view: _View, held: GateResult) -> GateResult:
+        """A way of choosing cannot be replayed, so allowing it leaves open every other stray token."""
+        if first_stray([choice for step, choice in enumerate(view.choices) if step not in self.logits]) is None:
+            return held
+        message = "Some tokens stray at steps whose logits were not dumped: dump the logits of every step."
+        return replace(held, status=Status.UNDECIDED, message=message)
+
     def outcome(self, diagnosis: Diagnosis) -> Outcome:
-        wrong, unexplained = wrong_ancestors(self.measured, diagnosis)
+        wrong = [name for name in blame.behind_the_tokens(self.measured) if diagnosis.outcomes[name].result.wrong]
+        unexplained = blame.spoilers_of_tokens(self.measured, diagnosis.explained)
         own_faults, views = list(self._not_argmax()), []
         for view in self._views(diagnosis.known):
             views.append(view)
@@ -157,7 +146,8 @@ class TokenJudge:
             return blame.inheriting(replace(held, message=faults[0].message), unexplained)
         if faults := own_faults + ([] if unexplained else faults):
             failed = replace(held, status=Status.FAIL, message=faults[0].message, first_row=faults[0].first_row)
-            return Outcome(failed, tuple(faults), excused=held, conventions=conventions if view.holds else ())
+            excused = self._beyond_own_logits(view, held) if own_faults else held
+            return Outcome(failed, tuple(faults), excused=excused, conventions=conventions if view.holds else ())
         if wrong and view is not self.as_declared:
             return blame.inheriting(replace(held, message="The tokens are those that its fault gives."), wrong, held)
         return Outcome(held, conventions=conventions)

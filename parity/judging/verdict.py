@@ -12,6 +12,7 @@ from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.judge import Judgement
 from voxgate.parity.report.result import Blame, ClipResult, Fault, GateResult, Status
 
+_SPREAD = 5  # by which one mistake's error may differ from block to block
 _MANY_BLOCKS = 4  # unexplained ones in a stack, which are one mistake even if some others hold
 
 
@@ -30,7 +31,7 @@ def _results(outcomes: Mapping[str, Outcome], allow: Sequence[str]) -> dict[str,
             and own_allowed
             and not any(results[other].wrong for other in outcome.follows if other in results)
         ):
-            message = f"An allowed fault leaves it open. {result.message} Dump every block, and `tokens`."
+            message = f"{result.message} That fault does not count, but leaves this gate open: dump more gates."
             result = outcome.excused or GateResult(name, Status.UNDECIDED, message)
         results[name] = result
     return results
@@ -53,7 +54,15 @@ class _Listing:
         gate, first = (self.scene.reader.graph[one.gate] for one in (fault, earlier))
         if gate.step is not None and first.step is not None:
             return True
-        return any(map(self._fails_throughout, self._stacks(fault.gate) & self._stacks(earlier.gate)))
+        shared = self._stacks(fault.gate) & self._stacks(earlier.gate)
+        return any(map(self._fails_throughout, shared)) and not self._is_far_worse(fault.gate, earlier.gate)
+
+    def _is_far_worse(self, name: str, earlier: str) -> bool:
+        """Whether a gate after the blocks is further off than the earlier one's mistake in each of them explains."""
+        found, first = self.measured.gates[name], self.measured.gates[earlier].result.error
+        if found.subject.gate.block is not None or not (found.result.error and first):
+            return False
+        return found.result.error.rel_l2 > _SPREAD * first.rel_l2 * len(self.scene.segment(found.subject).blocks)
 
     def _fails_throughout(self, side: Side) -> bool:
         compared = [subject.gate.name for subject in self.measured.subjects if side in self._stacks(subject.gate.name)]

@@ -1,6 +1,5 @@
 """A port's text, and which sequences of tokens spell it."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,6 @@ from functools import cached_property
 from voxgate.model.vocabulary import CONTROL_TOKENS, EOS
 from voxgate.parity.reference.prompts import Prompter
 
-UNNAMED_CONTROL = re.compile(r"<SPECIAL_\d+>")
 _SILENT_TOKENS = 64  # control ids spell nothing, so a text alone sets no end to its tokens
 
 
@@ -21,7 +19,7 @@ def plain(text: str) -> str:
 class Wording:
     prompter: Prompter
     text: str
-    prints_unnamed_controls: bool
+    prints_controls: bool
     counts: tuple[int, ...]  # how many tokens there are, unless an EOS ends them
     eos_must_end: bool
     runs_on: bool = False  # past that many tokens, unjudged
@@ -32,9 +30,8 @@ class Wording:
         return max(self.counts, default=len(self.text.encode()) + _SILENT_TOKENS)
 
     def piece(self, token: int) -> bytes:
-        if self.prints_unnamed_controls and token < CONTROL_TOKENS:
-            name = self.prompter.tokenizer.id_to_piece(token)
-            return name.encode() if UNNAMED_CONTROL.fullmatch(name) else b""
+        if self.prints_controls and token < CONTROL_TOKENS and token != EOS:
+            return self.prompter.tokenizer.id_to_piece(token).encode()
         return self.prompter.piece(token)
 
     def spell(self, tokens: Iterable[int]) -> str:

@@ -24,7 +24,9 @@ class Dump:
             raise VoxgateError(f"{folder} is not a folder. Give the folder that holds the dumped gates.")
         self.folder = folder
         files = [path for path in folder.iterdir() if not path.name.startswith(".")]
-        self.names = {path.stem for path in files if path.suffix in (".f32", ".npy") or path.name == _TEXT_FILE}
+        tensors = [path for path in files if path.suffix in (".f32", ".npy")]
+        self.names = {path.name if path.stem == TEXT else path.stem for path in tensors}  # the text is no tensor
+        self.names |= {TEXT for path in files if path.name == _TEXT_FILE}
 
     def __contains__(self, gate: str) -> bool:
         return gate in self.names
