@@ -191,3 +191,17 @@ def test_a_cap_where_a_known_guard_stops_decides_nothing(tmp_path):
     assert [verdict(12), verdict(11), verdict(11, "max_tokens"), verdict(11, "repetition")] == [
         *("pass", "inconclusive", "pass", "fail")
     ]
+
+
+def test_tokens_get_no_second_pass_where_the_dump_shows_one_pass(tmp_path):
+    def second_best_once(loaded, _):
+        def pick(hidden):
+            top = loaded.dec.logits_raw(hidden[-1:])[0].topk(2)
+            leads.append(float(top.values[0] - top.values[1]))
+            close = [step for step, lead in enumerate(leads) if step > 8 and 0.04 < lead < 0.09]
+            return int(top.indices[int(close == [len(leads) - 1])])
+
+        leads, loaded.dec.pick = [], pick
+
+    planted_dump("tiny-2602", tmp_path, second_best_once)
+    assert faults_of(checked("tiny-2602", candidate=tmp_path, arithmetic="bf16", screen=False)) == [("tokens", None)]

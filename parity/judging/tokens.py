@@ -92,12 +92,19 @@ class TokenJudge:
                 yield Fault(TOKENS, message, (NOT_ARGMAX.id,), NOT_ARGMAX.remedy, step)
                 return
 
+    def _dumped_the_choosing_pass(self, known: Assumptions) -> bool:
+        """Shown where the logits of a later step chose its token, and follow from the port's own last block."""
+        if not self.candidate.logits_chose_tokens or Convention.SECOND_PASS in known.conventions:
+            return False
+        later = [subject for subject in self.measured.subjects if any(gate.step for gate in subject.gates)]
+        return any(not self.scene.segment(subject).blocks for subject in later)
+
     def _views(self, known: Assumptions) -> Iterator[_View]:
         """As declared; with what the other gates have shown; and as chosen in a pass that was not dumped."""
         yield self.as_declared
         if known != self.declared:
             yield self._view(known, self._weighed(known, self.scene.hidden(known)))
-        if known.arithmetic.dec is not Rounding.F32:
+        if known.arithmetic.dec is not Rounding.F32 and not self._dumped_the_choosing_pass(known):
             other = stepwise(known, self.scene.case)
             if any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors):
                 other = other.with_convention(Convention.SECOND_PASS)

@@ -32,12 +32,15 @@ def _folded(report: Report, rows: list[Row]) -> Iterator[Row]:
     """A run of blocks or steps with the same status becomes one row: that of its worst gate."""
     listed = {fault.gate for fault in report.faults}
 
-    def run_of(row: Row) -> tuple[str, Status]:
-        name = row[0].name
-        return name if name in listed else re.sub(r"\d+", "", name), row[0].status
+    def run_of(numbered: tuple[int, Row]) -> tuple[object, ...]:
+        place, (result, _) = numbered
+        number = re.search(r"\d+", result.name)
+        if not number or result.name in listed:
+            return (result.name,)
+        return re.sub(r"\d+", "", result.name), result.status, int(number[0]) - place  # constant while none is missing
 
-    for _, group in groupby(rows, run_of):
-        run = list(group)
+    for _, group in groupby(enumerate(rows), run_of):
+        run = [row for _, row in group]
         if len(run) < _SHORTEST_FOLD:
             yield from run
             continue
