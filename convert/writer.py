@@ -17,6 +17,7 @@ from voxgate.files import ggml
 from voxgate.files.gguf_file import ALIGNMENT, GgufFile, pack_value, row_slices
 from voxgate.files.layouts.transcribe_cpp import DIGESTS_KEY
 from voxgate.support import cache
+from voxgate.support.outputs import partial_path, replacing
 from voxgate.support.terminal import progress
 
 _LARGEST_F16 = 65504  # quantised blocks keep their scales and offsets in F16
@@ -95,19 +96,17 @@ def write(plan: Plan, output: Path, force: bool = False) -> None:
         raise VoxgateError(f"{output} is not a plain file. Give -o a file name.")
     if output in (path.resolve() for path in plan.checkpoint.files.all()):
         raise VoxgateError(f"{output} is part of the checkpoint. Give -o another name.")
-    # One name for the partial file, under a lock: the next run clears what a killed one left.
-    partial = output.with_name(f".{output.name}.partial")
     with cache.lock(str(output)):
         expected = _digests_to_match(plan, output) if output.exists() and not force else None
         output.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)
+        partial_path(output).unlink(missing_ok=True)  # a killed run's, which takes up room
         if (free := shutil.disk_usage(output.parent).free) < plan.size:
             raise VoxgateError(
                 f"{output} needs {plan.size / 1e9:.2f} GB of free space, and there is {free / 1e9:.2f} GB. "
                 "Make room, or give -o a path on another disk."
             )
         try:
-            with partial.open("xb") as file:
+            with replacing(output) as partial, partial.open("xb") as file:
                 file.seek(len(plan.header))  # the header comes last, so a partial file is no GGUF
                 digests: list[str] = []
                 for digest in _write_tensors(plan, file):
@@ -118,8 +117,5 @@ def write(plan: Plan, output: Path, force: bool = False) -> None:
                 file.write(_with_digests(plan, digests))
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(output)
         except OSError as error:
             raise VoxgateError(f"Could not write {output}: {error.strerror}. Any earlier file is untouched.") from error
-        finally:
-            partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """`voxgate reference`: the reference's gates as a dump folder, for a porter's own tools."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,8 @@ import soundfile
 
 from voxgate import api
 from voxgate.audio import load_audio
-from voxgate.files.dumps import REFERENCE, DumpWriter
+from voxgate.errors import VoxgateError
+from voxgate.files.dumps import REFERENCE, Dump, DumpWriter
 from voxgate.model import gates
 from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.parity.check import MAX_SECONDS
@@ -18,6 +20,14 @@ from voxgate.parity.reference.model import ALL_LOGITS, SAMPLES, Reference
 from voxgate.request import Request
 from voxgate.support import cache
 from voxgate.support.devices import prepare_device
+from voxgate.support.outputs import Output, claim, replacing
+
+
+def _is_earlier_copy(wav: Path) -> bool:
+    earlier = Dump(wav.parent)
+    with suppress(VoxgateError, OSError):
+        return earlier.writers() == {REFERENCE} and np.array_equal(load_audio(wav, MAX_SECONDS), earlier.read(SAMPLES))
+    return False
 
 
 def export_reference(
@@ -28,6 +38,9 @@ def export_reference(
     samples, checkpoint = load_audio(audio, MAX_SECONDS), api.open_checkpoint(source, build)
     request.validate(hp := checkpoint.hp)
     prepare_device(request.device)
+    wav = folder / "samples.wav"
+    claim([Output(wav, "a copy of the samples", _is_earlier_copy)], [Path(audio)])
+    wav.unlink(missing_ok=True)  # before the gate that shows it to be ours
     with DumpWriter(folder, REFERENCE) as writer:
         case = Reference(checkpoint.files, hp, request.device).case(samples, request)
         trace = Trace(case, cache.digest_files(checkpoint.files.all()))
@@ -46,4 +59,5 @@ def export_reference(
         writer.append(gates.TOKENS, np.array(tokens))
         writer.append(SAMPLES, samples)
         writer.write_text(case.reference.prompter.text(tokens).strip())
-        soundfile.write(folder / "samples.wav", samples, SAMPLE_RATE, "FLOAT")
+    with replacing(wav) as partial:
+        soundfile.write(partial, samples, SAMPLE_RATE, "FLOAT", format="WAV")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from voxgate.api import Build
 from voxgate.errors import VoxgateError
+from voxgate.files.dumps import TEXT_FILE
 from voxgate.parity.arithmetic import Arithmetic
 from voxgate.parity.report.result import Report
 from voxgate.request import Request
@@ -67,3 +68,8 @@ class Options:
     def report(self) -> Report:
         """With nothing found yet."""
         return Report(str(self.source), str(self.candidate or self.engine), self.command())
+
+    def inputs(self) -> list[Path]:
+        """The files that are named for reading, and a dump's text, which may be empty."""
+        text = [Path(self.candidate, TEXT_FILE)] if self.candidate else []
+        return [Path(path) for path in (self.gguf, self.tolerances, *self.audio, *text) if path]

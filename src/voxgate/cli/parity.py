@@ -39,29 +39,20 @@ def check(verbose: bool, **given: Any) -> int:
     from voxgate.api import Build
     from voxgate.parity.check import check
     from voxgate.parity.options import Options
-    from voxgate.parity.report import data, page, text
-    from voxgate.parity.report.result import Report
+    from voxgate.parity.report import text
+    from voxgate.parity.report.files import FORMATS, ReportFiles
 
-    formats = {"json": data.as_json, "junit": data.as_junit, "markdown": text.markdown, "html": page.as_html}
-    outputs = [(path, render) for name, render in formats.items() if (path := given.pop(name))]
-    inputs = {path.resolve() for path in (given["gguf"], given["tolerances"], *given["audio"]) if path}
-    for path, _ in outputs:
-        if path.resolve() in inputs:
-            raise click.UsageError(f"{path} is an input, so the report cannot go there.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"")  # fail before the long run, and leave no earlier verdict behind if it stops
+    paths = {name: path for name in FORMATS if (path := given.pop(name))}
     options = Options(build=take(Build, given), request=take(Request, given), **given)
-
-    def write(report: Report) -> None:
-        for path, render in outputs:
-            path.write_bytes(render(report).encode())
-
+    files = ReportFiles(paths, options.inputs())
+    # Fail before the long run, and leave no earlier verdict behind if it is killed.
+    files.write(replace(options.report(), error="The check did not finish."), streams_too=False)
     try:
         report = check(options)
     except Exception as error:
-        write(replace(options.report(), error=could_not_run(error)))
+        files.write(replace(options.report(), error=could_not_run(error)))
         raise
-    write(report)
+    files.write(report)
     text.show(report, verbose)
     return 0 if report.passed else 1
 

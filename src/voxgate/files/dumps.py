@@ -9,11 +9,12 @@ import numpy as np
 
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import MEL, TEXT
+from voxgate.support.outputs import Output, claim, partial_path, replacing
 from voxgate.support.settings import Settings
 
 FORMAT_VERSION = 1
 REFERENCE, RUNTIME = "voxgate-reference", "voxgate-runtime"
-_TEXT_FILE = "text.txt"
+TEXT_FILE = "text.txt"
 
 
 class Dump:
@@ -26,7 +27,7 @@ class Dump:
         files = [path for path in folder.iterdir() if not path.name.startswith(".")]
         tensors = [path for path in files if path.suffix in (".f32", ".npy")]
         self.names = {path.name if path.stem == TEXT else path.stem for path in tensors}  # the text is no tensor
-        self.names |= {TEXT for path in files if path.name == _TEXT_FILE}
+        self.names |= {TEXT for path in files if path.name == TEXT_FILE}
 
     def __contains__(self, gate: str) -> bool:
         return gate in self.names
@@ -44,7 +45,7 @@ class Dump:
         return {str(source.get("kind")) for source in sources if isinstance(source, dict)}
 
     def text(self) -> str:
-        return (self.folder / _TEXT_FILE).read_bytes().decode("utf-8-sig", errors="replace")
+        return (self.folder / TEXT_FILE).read_bytes().decode("utf-8-sig", errors="replace")
 
     def read(self, gate: str) -> np.ndarray:
         raw, npy = self.folder / f"{gate}.f32", self.folder / f"{gate}.npy"
@@ -80,51 +81,72 @@ class Dump:
 
 
 class DumpWriter:
-    """Writes gates as their rows arrive. A run that fails leaves nothing."""
+    """Writes gates as their rows arrive, under hidden names. A run that fails or is killed leaves no gate cut short."""
 
     def __init__(self, folder: Path, writer: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.writer = folder, writer
+        self.folder, self.writer, self._earlier = folder, writer, Dump(folder)
         self._sidecars: dict[str, dict[str, Any]] = {}
-        self._clear(Dump(folder))
+        self._text: str | None = None
+        self._clear()
 
-    def _clear(self, earlier: Dump) -> None:
+    def _is_own(self, gate: str) -> bool:
+        return self._earlier.sidecar(gate).get("source") == {"kind": self.writer}
+
+    def _clear(self) -> None:
         """Gates left from another run would be judged with this one's, so ours go and others' are refused."""
-        for gate in earlier.names - {TEXT}:
-            if earlier.sidecar(gate).get("source") != {"kind": self.writer}:
+        tensors = self._earlier.names - {TEXT}
+        for gate in sorted(tensors):
+            if not self._is_own(gate) or (self.folder / f"{gate}.npy").exists():
                 raise VoxgateError(f"{self.folder} already holds {gate} from another run. Give an empty folder.")
-        if earlier.names == {TEXT}:
-            raise VoxgateError(f"{self.folder} already holds a {_TEXT_FILE}. Give an empty folder.")
-        for gate in earlier.names:
-            for name in (f"{gate}.f32", f"{gate}.json") if gate != TEXT else (_TEXT_FILE,):
-                (self.folder / name).unlink()
+        if self._earlier.names == {TEXT}:
+            raise VoxgateError(f"{self.folder} already holds a {TEXT_FILE}. Give an empty folder.")
+        # The text goes first and each sidecar last, so that whatever a kill leaves is still known for ours.
+        (self.folder / TEXT_FILE).unlink(missing_ok=True)
+        for gate in tensors:
+            (self.folder / f"{gate}.f32").unlink()
+            (self.folder / f"{gate}.json").unlink()
+
+    def _partial(self, gate: str) -> Path:
+        return partial_path(self.folder / f"{gate}.f32")
+
+    def _sidecar(self, gate: str) -> Output:
+        return Output(self.folder / f"{gate}.json", "a gate's sidecar", lambda _: self._is_own(gate))
 
     def append(self, gate: str, rows: np.ndarray, **notes: object) -> None:
         """Add rows to a gate. The mel comes as [frames, mels], like the rest."""
-        shape = self._sidecars.setdefault(gate, {"shape": [0, *rows.shape[1:]], **notes})["shape"]
-        shape[0] += len(rows)
-        with (self.folder / f"{gate}.f32").open("ab") as file:
+        if gate not in self._sidecars:
+            claim([self._sidecar(gate)], ())
+            self._partial(gate).unlink(missing_ok=True)
+            self._sidecars[gate] = {"shape": [0, *rows.shape[1:]], **notes}
+        self._sidecars[gate]["shape"][0] += len(rows)
+        with self._partial(gate).open("ab") as file:
             file.write(np.ascontiguousarray(rows, "<f4").data)
 
     def write_text(self, text: str) -> None:
-        (self.folder / _TEXT_FILE).write_bytes(text.encode())
+        self._text = text
 
     def __enter__(self) -> "DumpWriter":
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        if not failure:
-            self._finish()
-            return
-        for gate in self._sidecars:
-            (self.folder / f"{gate}.f32").unlink(missing_ok=True)
+        try:
+            if not failure:
+                self._finish()
+        finally:
+            for gate in self._sidecars:
+                self._partial(gate).unlink(missing_ok=True)
 
     def _finish(self) -> None:
         if MEL in self._sidecars:
-            path, shape = self.folder / f"{MEL}.f32", self._sidecars[MEL]["shape"]
+            path, shape = self._partial(MEL), self._sidecars[MEL]["shape"]
             np.fromfile(path, "<f4").reshape(shape).T.copy().tofile(path)
             shape.reverse()
         for gate, sidecar in self._sidecars.items():
             common = {"dtype": "f32", "layout": "row-major", "source": {"kind": self.writer}}
             content = {"name": gate, **sidecar, **common, "format_version": FORMAT_VERSION}
-            (self.folder / f"{gate}.json").write_text(json.dumps(content) + "\n")
+            self._sidecar(gate).write(json.dumps(content).encode() + b"\n")
+            self._partial(gate).replace(self.folder / f"{gate}.f32")
+        if self._text is not None:
+            with replacing(self.folder / TEXT_FILE) as partial:
+                partial.write_bytes(self._text.encode())
