@@ -1,6 +1,7 @@
 """A GGUF file's tensors, mapped, and matrices that stay packed while they multiply."""
 
 import math
+import warnings
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ class Matrix:
     def __init__(self, packed: np.ndarray, kind: TensorType, shape: tuple[int, int], device: str) -> None:
         self.type, self.shape = kind, shape
         packed = packed.reshape(shape[0], -1)
-        self._packed = torch.from_numpy(packed).to(device)
+        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and nothing writes
+            self._packed = torch.from_numpy(packed).to(device)
         self._blocks = packed.view(block_dtype(kind)) if device == "cpu" and shape[1] % LANES == 0 else None
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -41,8 +43,8 @@ class Weights:
 
     @classmethod
     def map(cls, file: GgufFile, device: str) -> "Weights":
-        # Copy-on-write only because torch wants writable arrays; nothing writes.
-        return cls(file, np.asarray(np.memmap(file.path, np.uint8, "c", file.data_start)), device)
+        # Read-only: Linux refuses a copy-on-write map of a file that is larger than memory.
+        return cls(file, np.asarray(np.memmap(file.path, np.uint8, "r", file.data_start)), device)
 
     def __truediv__(self, name: str) -> "Weights":
         return Weights(self._file, self._data, self.device, f"{self._prefix}{name}.")

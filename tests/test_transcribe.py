@@ -1,7 +1,9 @@
 """Recordings and files as people have them."""
 
 import json
+import os
 import select
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -231,3 +233,9 @@ def test_a_dump_replaces_its_own_gates_and_spares_anyone_elses(cli):
     np.save("d/mine.npy", np.ones(3))
     cli("transcribe", gguf("2507"), SHORT, "--dump", "d").refused("already holds mine")
     assert Path("d/mine.npy").exists() and Path("d/tokens.f32").exists()
+
+
+def test_a_file_larger_than_memory_loads(tmp_path):
+    sparse = shutil.copy(gguf("speaking-2602"), tmp_path / "huge.gguf")
+    os.truncate(sparse, 4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    assert runtime.transcribe(runtime.load(sparse), load_audio(SHORT)).text.startswith("Every gate holds")
