@@ -13,6 +13,9 @@ from voxgate.parity.engines.engine import Candidate, Job
 class DumpFolder:
     dump: Dump
 
+    def __post_init__(self) -> None:
+        self.dump.require_known_format()
+
     @property
     def steps(self) -> set[int]:
         """Those whose logits it holds."""

@@ -1,5 +1,6 @@
 """Dump folders: `<gate>.f32` with `<gate>.json`, or `<gate>.npy`; and `text.txt`."""
 
+import codecs
 import json
 import math
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxgate.errors import VoxgateError
+from voxgate.files.ggml import float_dtype
 from voxgate.model.gates import MEL, TEXT
 from voxgate.support.outputs import Output, claim, partial_path, replacing
 from voxgate.support.settings import Settings
@@ -15,6 +17,7 @@ from voxgate.support.settings import Settings
 FORMAT_VERSION = 1
 REFERENCE, RUNTIME = "voxgate-reference", "voxgate-runtime"
 TEXT_FILE = "text.txt"
+_SAVED_BF16 = np.dtype("V2")  # NumPy has no name for it
 
 
 class Dump:
@@ -44,8 +47,18 @@ class Dump:
         sources = (self.sidecar(gate).get("source") for gate in self.names)
         return {str(source.get("kind")) for source in sources if isinstance(source, dict)}
 
+    def require_known_format(self) -> None:
+        for gate in sorted(self.names):
+            version = self.sidecar(gate).get("format_version")
+            if type(version) is int and version > FORMAT_VERSION:
+                found = f"{self.folder / gate}.json has dump format {version}, and this is {FORMAT_VERSION}"
+                raise VoxgateError(f"{found}. Upgrade voxgate.")
+
     def text(self) -> str:
-        return (self.folder / TEXT_FILE).read_bytes().decode("utf-8-sig", errors="replace")
+        path = self.folder / TEXT_FILE
+        if (content := path.read_bytes()).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise VoxgateError(f"{path} is in UTF-16, as Windows PowerShell's > writes it. Save it as UTF-8.")
+        return content.decode("utf-8-sig", errors="replace")
 
     def read(self, gate: str) -> np.ndarray:
         raw, npy = self.folder / f"{gate}.f32", self.folder / f"{gate}.npy"
@@ -56,7 +69,9 @@ class Dump:
     @staticmethod
     def _read_npy(path: Path) -> np.ndarray:
         try:
-            return np.array(np.lib.format.open_memmap(path, "r").astype(np.float32, casting="same_kind"), order="C")
+            stored = np.lib.format.open_memmap(path, "r")
+            values = stored.view(float_dtype("BF16")) if stored.dtype == _SAVED_BF16 else stored
+            return np.array(values.astype(np.float32, casting="same_kind"), order="C")
         except Exception as error:  # NumPy's header parser raises many kinds
             raise VoxgateError(f"{path.name} is not a whole .npy file of numbers ({error})") from None
 
