@@ -12,6 +12,8 @@ from benchmarks.common import benchmark
 from tests import hf_port
 from tests.helpers import SHORT, checked, hf_model, model
 from voxgate.audio import load_audio
+from voxgate.fixtures.shapes import SHAPES
+from voxgate.model.gates import Graph
 from voxgate.parity.faults import vouching
 from voxgate.parity.judging.executor import Executor
 from voxgate.request import Request
@@ -21,7 +23,8 @@ KEPT_STAGES = 3000
 SETS = {"logits-only": hf_port.LOGITS_ONLY, "recommended": hf_port.RECOMMENDED, "full": hf_port.FULL}
 # The port is in bf16 for that arithmetic. For the others it is in float32, which fits under a limit most easily.
 DTYPES = {"bf16": "bfloat16", "ggml": "float32", "f16": "float32", "f32": "float32", "ggml-arm": "float32"}
-BLOCKS = [f"enc.block.{n}.out" for n in range(6)] + [f"dec.block.{n}.out" for n in range(30)]
+GRAPH = Graph(SHAPES[NAME])
+BLOCKS = [gate.name for gate in GRAPH if gate.stack]
 
 
 @cache
@@ -64,6 +67,9 @@ def verdict(block, arithmetic, gates, tokens, work):
     request, open_blocks = Request(language="en", max_tokens=int(tokens)), vouching._open_blocks
     folder = dump_without(block, DTYPES[arithmetic], request, work) / gates
 
+    # In a full dump, a block is judged from its own input whatever else is selected.
+    selected = [block, *GRAPH[block].inputs] if gates == "full" else []
+
     def only_this_one(*arguments):
         return open_blocks(*arguments[:-1], [stage for stage in arguments[-1] if stage.gate == block])
 
@@ -72,7 +78,8 @@ def verdict(block, arithmetic, gates, tokens, work):
         mock.patch("voxgate.parity.faults.explaining.coarser_rounding", return_value=None),
         mock.patch.object(vouching, "_open_blocks", only_this_one),
     ):
-        return checked(NAME, candidate=folder, arithmetic=arithmetic, request=request, screen=False).verdict.value
+        options = {"arithmetic": arithmetic, "request": request, "gate": selected, "screen": False}
+        return checked(NAME, candidate=folder, **options).verdict.value
 
 
 if __name__ == "__main__":
@@ -83,7 +90,7 @@ if __name__ == "__main__":
     with benchmark(__doc__, *cells) as (work, parts, _), remembering_stages():
         for part in parts:
             verdicts = {block: verdict(block, *part.split("/"), work) for block in BLOCKS}
-            others = {block: found for block, found in verdicts.items() if found != "fail"}
-            print(f"{part}: {dict(Counter(verdicts.values()))} {others or ''}")
+            passed = [block for block, found in verdicts.items() if found == "pass"]
+            print(f"{part}: {dict(Counter(verdicts.values()))}", *passed)
             passes += "pass" in verdicts.values()
     sys.exit(bool(passes))
