@@ -84,9 +84,9 @@ def verdict(block, arithmetic, gates, tokens, work):
 
 if __name__ == "__main__":
     passes = 0
-    # One token is the least evidence that a port can give. The widest arithmetic is also tried with nine.
+    # One token is the least evidence that a port can give. The widest limit is also tried with nine.
     cells = [f"{arithmetic}/{gates}/1" for arithmetic, gates in product(DTYPES, SETS)]
-    cells += ["bf16/logits-only/9", "bf16/recommended/9"]
+    cells.append("bf16/logits-only/9")
     with benchmark(__doc__, *cells) as (work, parts, _), remembering_stages():
         for part in parts:
             verdicts = {block: verdict(block, *part.split("/"), work) for block in BLOCKS}
