@@ -15,13 +15,14 @@ import torch
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
-from voxgate.model.hparams import DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
 from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job
 from voxgate.request import Request
 
 _SIDECAR_KEYS = {"name", "stage", "shape", "dtype", "layout", "min", "max", "mean", "source"}
 _SMALL_WIDTH = 1024  # of a decoder that follows a whole stream's text, token by token, in seconds
+_RESERVED_TOKENS, _SPARE_TOKENS = 448, 64  # it refuses a context with less room than the first
 _OFFLINE_DELAY_MS = 2400  # whatever the file says
 
 
@@ -81,6 +82,15 @@ def _run_options(request: Request) -> dict[str, object]:
     return {"language": request.language, "spec_k_drafts": 0}  # drafts would round differently from the dumped pass
 
 
+def _context(job: Job) -> int:
+    """The engine answers a prompt until its context is full, which takes hours if no EOS comes. 0 is the file's."""
+    if job.request.prompt is None:
+        return 0
+    audio_tokens = math.ceil(len(job.samples) / CHUNK_SAMPLES) * CHUNK_SAMPLES // TOKEN_SAMPLES
+    answer = max(job.request.max_tokens or 0, _RESERVED_TOKENS)
+    return min(audio_tokens + len(job.request.prompt.encode()) + answer + _SPARE_TOKENS, job.hp.decoder.positions)
+
+
 class TranscribeCpp:
     def run(self, job: Job, folder: Path) -> Candidate:
         request = job.request
@@ -95,6 +105,7 @@ class TranscribeCpp:
             "threads": torch.get_num_threads(),
             "feed": request.feed_samples if request.stream else None,
             "delay": request.delay(job.hp),
+            "context": _context(job),
             "run": _run_options(request),
         }
         done = subprocess.run(

@@ -29,7 +29,7 @@ def _offline(session: Any, samples: Any, orders: dict[str, Any], folder: Path) -
 
 def main(orders: dict[str, Any]) -> None:
     folder, samples = Path(os.environ["TRANSCRIBE_DUMP_DIR"]), np.fromfile(orders["samples"], np.float32)
-    session = engine.Model(orders["gguf"], backend="cpu").session(n_threads=orders["threads"])
+    session = engine.Model(orders["gguf"], backend="cpu").session(n_threads=orders["threads"], n_ctx=orders["context"])
     if orders["feed"]:
         text = _streamed(session, samples, orders["feed"], orders["delay"])
     else:
