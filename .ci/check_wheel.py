@@ -51,6 +51,6 @@ with tempfile.TemporaryDirectory() as scratch:
     outside = {"cwd": work, "env": os.environ | {"VOXGATE_CACHE": str(work / "cache")}}
     if not run(python, "-c", "import voxgate.runtime as r; print(r.__file__)", **outside).startswith(str(site)):
         sys.exit("The checkout was imported in place of the wheel.")
-    print(run(python.with_name("voxgate"), "check", "tiny-2507", "--html", "report.html", **outside).splitlines()[-1])
+    print(run(python.with_name("voxgate"), "check", "tiny-2507", "--html", "report.html", **outside).splitlines()[-2])
     run(python, "-m", "pytest", "--pyargs", "voxgate.parity", "--vox-model", "tiny-2507", "--collect-only", **outside)
 print(f"{wheel.name} holds all {len(packed)} files and runs")

@@ -1,6 +1,5 @@
 """`voxgate check`: prove the file, run the candidate, and judge every gate."""
 
-import gc
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -124,7 +123,6 @@ class _Check:
                     if not report.findings:
                         raise
                     return replace(report, problems=(f"The file could not be run on {name}: {error}",))
-                gc.collect()  # unmap the candidate's weights before the reference reads its own
                 case = reference.case(samples, candidate.request)
                 report = self._with_clip(report, name, candidate, case, exact)
                 longest = max(longest, case.audio_tokens)

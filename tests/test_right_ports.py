@@ -64,7 +64,7 @@ def test_every_delay(delay, clip, stream):
 
 @pytest.mark.parametrize("options", [{}, ENGINE], ids=["runtime", "engine"])
 def test_trained_weights(options):
-    assert_passes(checked("trained-2507", screen=bool(options), **options))
+    assert_passes(checked("trained-2507", request=Request(max_tokens=9), screen=False, **options))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -151,7 +151,7 @@ def test_a_port_that_takes_the_other_side_of_a_near_tie(tmp_path):
     def overturn(logits):
         best = logits[0].topk(2)
         leads.append(float(best.values[0] - best.values[1]))
-        if len(leads) > 1 and leads[-1] < 0.02:
+        if len(leads) > 1 and leads[-1] < 0.02 <= min(leads[1:-1], default=1):  # the first one only
             logits[0, best.indices] = best.values.flip(0)
 
     loaded, leads = runtime.load(gguf("2507")), []

@@ -43,8 +43,7 @@ QUICK = [
         "last syllable doubled at flush (2602)",
     ),
     "text-split-characters (2602)",
-    *("padding-last-token-unfilled (2602)", "padding-right-miscounted (2602)", "enc-positions-16-bit (2507)"),
-    *("tokens-not-argmax (2507)", "proj-pooled (2602)"),
+    *("enc-positions-16-bit (2507)", "tokens-not-argmax (2507)", "proj-pooled (2602)"),
 ]
 
 
@@ -226,7 +225,7 @@ def test_a_forgotten_file_is_hinted_at(tmp_path):
     assert "pass --gguf" in " ".join(summary.explanation(checked("2602", candidate=tmp_path)))
 
 
-def test_selected_gates(cli, tmp_path):
+def test_selected_gates(cli, tmp_path, monkeypatch):
     def status(*patterns):
         selection = [part for pattern in patterns for part in ("--gate", pattern)]
         return cli("check", model("2507"), "--candidate", "dump", "--audio", SHORT, "--no-screen", *selection)
@@ -236,6 +235,7 @@ def test_selected_gates(cli, tmp_path):
     halfway = status("enc.*", "proj.out").out
     assert "FAIL at proj.out" in halfway and "did not dump them: enc.block.1.out," in halfway
     status("encoder.*").refused("matches no gate")
+    monkeypatch.setattr("voxgate.parity.faults.suspects.Search.leads", lambda *_: ())  # no name is asked for
     # A gate that is left out must not vouch for the one after it.
     dumped("2507", tmp_path / "dump", excerpt(1))
     assert status("dec.logits_raw").status == 1

@@ -1,5 +1,6 @@
 """voxgate's own runtime as the port."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,4 +19,5 @@ class BundledRuntime:
         runtime.transcribe(
             runtime.load(job.gguf, request.device), job.samples, request, dump=folder, dump_steps=job.steps
         )
+        gc.collect()  # unmap its weights before the reference reads its own
         return Candidate(Dump(folder), request, arithmetic_origin="the runtime's own", notes=tuple(notes))
