@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from voxgate.model.gates import MEL, Side
+from voxgate.model.gates import MEL
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.faults import evidence
 from voxgate.parity.faults.coarser import coarser_rounding
@@ -90,7 +90,7 @@ class Explainer:
     def _with_conventions(self, assumed: Assumptions) -> Iterator[Assumptions]:
         """The fewest first."""
         segment, arithmetic = self.scene.segment(self.subject), assumed.arithmetic
-        decoded = any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors)
+        decoded = self.scene.has_decoder_gates
         causal = [block for block in segment.blocks if block.stack and block.stack.rope_theta]
         possible = {
             Convention.DIRECT_DFT: MEL in segment.names,

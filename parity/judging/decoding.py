@@ -71,7 +71,7 @@ def dumped_tokens(case: Case, reader: Reader) -> list[int]:
     return tokens
 
 
-def listed_tokens(case: Case, reader: Reader, audio: Tensor | None = None) -> Decoding | None:
+def listed_tokens(case: Case, reader: Reader, audio: Tensor) -> Decoding | None:
     """From `tokens`; or for Realtime, whose gates cover every position, from the embeddings of its ids."""
     if TOKENS in reader.dump:
         with suppress(Unreadable):  # its own gate says why
@@ -80,7 +80,7 @@ def listed_tokens(case: Case, reader: Reader, audio: Tensor | None = None) -> De
     if not case.hp.family.streams:
         return None
     source, embedded = EMBEDDED, reader.rows_if_sound(EMBEDDED)
-    if embedded is None and audio is not None and (fused := reader.rows_if_sound(FUSED)) is not None:
+    if embedded is None and (fused := reader.rows_if_sound(FUSED)) is not None:
         source, embedded = FUSED, fused[: len(audio)] - audio[: len(fused)]
     if embedded is None or not len(case.prompt) < len(embedded) <= 2 * case.audio_tokens:
         return None

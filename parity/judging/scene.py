@@ -110,6 +110,10 @@ class Scene:
     def ids(self) -> Tensor:
         return torch.tensor([*self.case.prompt, *self.tokens], device=self.case.reference.device)
 
+    @property
+    def has_decoder_gates(self) -> bool:
+        return any(self.reader.graph[name].side is Side.DECODER for name in self.anchors)
+
     def found(self, subject: Subject) -> Tensor:
         rows = torch.cat([self.reader.rows(gate.name) for gate in subject.gates])
         return rows if subject.misfit else rows[: subject.rows.stop - subject.rows.start]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from voxgate.model.gates import TEXT, TOKENS, Side
+from voxgate.model.gates import TEXT, TOKENS
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.engines.engine import Candidate
@@ -106,7 +106,7 @@ class TokenJudge:
             yield self._view(known, self._weighed(known, self.scene.hidden(known)))
         if known.arithmetic.dec is not Rounding.F32 and not self._dumped_the_choosing_pass(known):
             other = stepwise(known, self.scene.case)
-            if any(self.scene.reader.graph[name].side is Side.DECODER for name in self.scene.anchors):
+            if self.scene.has_decoder_gates:
                 other = other.with_convention(Convention.SECOND_PASS)
             if other != known:
                 yield self._view(other, weigh_unaided(self.scene, other, self._weighable))
