@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.errors import VoxgateError
 from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE, TOKEN_SAMPLES
 from voxgate.model.vocabulary import AUDIO, BEGIN_AUDIO, BEGIN_INST, BOS, END_INST, EOS, TRANSCRIBE
 from voxgate.request import Request
 from voxgate.runtime.attention import Past
+from voxgate.runtime.loudness import Loudness
 from voxgate.runtime.model import Model
 from voxgate.runtime.text.tokenizer import Tokenizer
-from voxgate.runtime.text.transcript import StopReason, Transcript
+from voxgate.runtime.text.transcript import StopReason, Transcript, cut_short
 from voxgate.support.terminal import progress
 
 _CHUNK_TOKENS = CHUNK_SAMPLES // TOKEN_SAMPLES
@@ -29,6 +31,14 @@ def prompt_ids(tokenizer: Tokenizer, request: Request, chunks: int) -> list[int]
         return [*audio, *tokenizer.encode(request.instruction), END_INST]
     hint = tokenizer.encode(f"lang:{request.language}") if request.language else []
     return [*audio, END_INST, *hint, TRANSCRIBE]
+
+
+def require_room(model: Model, request: Request, chunks: int = 1) -> None:
+    """Refuse a `--prompt` without which this much audio would fit."""
+    context = model.hp.decoder.positions
+    bare, whole = (len(prompt_ids(model.tokenizer, asked, chunks)) for asked in (Request(), request))
+    if request.prompt and bare < context <= whole:
+        raise VoxgateError(f"--prompt is too long: with the audio it takes {whole} tokens of {context}. Shorten it.")
 
 
 def most_samples(model: Model, request: Request) -> int:
@@ -88,4 +98,7 @@ def generate(model: Model, samples: np.ndarray, request: Request) -> Transcript:
         while not (stop := _stop_reason(tokens, request, budget, model.hp.decoder.positions - len(prompt))):
             tokens.append(model.dec.pick(model.dec(tokens[-1:], no_audio, past)))
             advance(1)
-    return Transcript(model.tokenizer.decode(tokens).strip(), tokens, stop, seconds, prompt)
+    loudness = Loudness()
+    loudness.add(samples)
+    text = model.tokenizer.decode(tokens).strip()
+    return Transcript(text, tokens, stop, seconds, prompt, warnings=loudness.silence() + cut_short(stop))

@@ -4,15 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxgate.audio import checked
+from voxgate.audio.samples import checked
 from voxgate.errors import VoxgateError
 from voxgate.model.hparams import HOP, LEFT_PAD_TOKENS, N_FFT, RIGHT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES
 from voxgate.model.vocabulary import BOS, STREAMING_PAD
 from voxgate.request import Request
 from voxgate.runtime.attention import Past
+from voxgate.runtime.loudness import Loudness
 from voxgate.runtime.model import Model
 from voxgate.runtime.text.tokenizer import TextDecoder
-from voxgate.runtime.text.transcript import StopReason, Transcript, timed_words
+from voxgate.runtime.text.transcript import StopReason, Transcript, cut_short, timed_words
 
 PIECE_TOKENS = 96  # the most that the encoder takes at once
 _OVERLAP = N_FFT - HOP  # samples that a token's last window shares with the next token
@@ -36,6 +37,7 @@ class Stream:
         self.stop_reason: StopReason | None = None
         self._max_tokens, self._room = max_tokens, most_samples(model, request)
         self._heard = 0
+        self._loudness = Loudness()
         # The padding at both ends is silence, so the reflection of a centred STFT is silence too.
         self._pending = np.zeros(N_FFT // 2 + LEFT_PAD_TOKENS * TOKEN_SAMPLES, np.float32)
         self._conv_context: dict[int, Tensor] = {}
@@ -53,6 +55,7 @@ class Stream:
         samples = checked(samples)
         fitting = samples[: self._room - self._heard]
         self._heard += len(fitting)
+        self._loudness.add(fitting)
         text = self._consume(fitting)
         return text + self._end("context") if len(fitting) < len(samples) else text
 
@@ -60,14 +63,15 @@ class Stream:
         """Flush the delay, and return the last text."""
         return self._end("end_of_audio")
 
-    def transcript(self) -> Transcript:
+    def transcript(self, start: float = 0.0) -> Transcript:
+        """`start` is the time of the first sample."""
         if not self.stop_reason:
             raise VoxgateError("The stream is still open. Call finish() first.")
         tokenizer, seconds = self.model.tokenizer, self._heard / SAMPLE_RATE
-        words = timed_words(self.tokens, tokenizer, seconds)
-        return Transcript(
-            tokenizer.decode(self.tokens).strip(), self.tokens, self.stop_reason, seconds, self.prompt, words
-        )
+        text, words = tokenizer.decode(self.tokens).strip(), timed_words(self.tokens, tokenizer, seconds, start)
+        has_text = [bool(tokenizer.piece(token)) for token in self.tokens]
+        warnings = self._loudness.silence() + self._loudness.unanswered(has_text, start) + cut_short(self.stop_reason)
+        return Transcript(text, self.tokens, self.stop_reason, seconds, self.prompt, words, warnings)
 
     def _end(self, reason: StopReason) -> str:
         text = ""

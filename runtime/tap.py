@@ -1,5 +1,6 @@
 """Write a run's gates to a dump folder, through forward hooks."""
 
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ class Tap:
     def __init__(self, model: Model, writer: DumpWriter, stream: bool, steps: Collection[int]) -> None:
         self.model, self.writer, self.stream, self.steps = model, writer, stream, steps
         self.step = 0
+        self._thread = threading.get_ident()  # the hooks also see other threads' runs on this model
 
     def hooks(self) -> Iterator[tuple[str, Callable[..., None]]]:
         for gate in gates.Graph(self.model.hp):
@@ -26,10 +28,14 @@ class Tap:
         yield gates.LOGITS, self._logits
 
     def _activation(self, gate: str, module: object, inputs: object, output: Tensor) -> None:
+        if threading.get_ident() != self._thread:
+            return
         if self.model.hp.family.streams or not self.step:  # of 2507, only the prompt
             self.writer.append(gate, output.cpu().numpy())
 
     def _logits(self, module: object, inputs: object, output: Tensor) -> None:
+        if threading.get_ident() != self._thread:
+            return
         if self.step in self.steps:
             for streamed in {False, self.stream}:
                 self.writer.append(gates.logits_gate(self.step, streamed), output[0].cpu().numpy())

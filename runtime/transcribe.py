@@ -1,14 +1,17 @@
 """One call for either family."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from voxgate.audio import gather
-from voxgate.errors import VoxgateError
+from voxgate.audio import Audio
+from voxgate.audio.samples import gather
+from voxgate.errors import AudioError, VoxgateError
 from voxgate.model.gates import DEFAULT_STEPS
-from voxgate.model.hparams import SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, SAMPLE_RATE, TOKEN_SAMPLES
 from voxgate.request import Request
 from voxgate.runtime import chunked, realtime
 from voxgate.runtime.model import Model
@@ -48,7 +51,7 @@ def _stream(
             if stream.stop_reason:
                 break
         emit(stream.finish())
-    return stream.transcript()
+    return stream.transcript(pieces.start if isinstance(pieces, Audio) else 0.0)
 
 
 def transcribe(
@@ -70,10 +73,12 @@ def transcribe(
         raise VoxgateError("A Realtime dump covers every position, so it cannot go with --max-tokens.")
     pieces = [audio] if isinstance(audio, np.ndarray) else audio
     seconds = len(audio) / SAMPLE_RATE if isinstance(audio, np.ndarray) else getattr(audio, "seconds", None)
+    if not model.hp.family.streams:
+        chunked.require_room(model, request, math.ceil((seconds or 1) * SAMPLE_RATE / CHUNK_SAMPLES))
     most = (realtime if model.hp.family.streams else chunked).most_samples(model, request)
     too_long = f"the audio is past the model's context, which holds {most / SAMPLE_RATE:.0f} s. Cut it into parts"
     if seconds and seconds > most / SAMPLE_RATE:
-        raise VoxgateError(too_long)
+        raise AudioError(too_long)
 
     def run() -> Transcript:
         if model.hp.family.streams:
@@ -82,11 +87,13 @@ def transcribe(
                 return transcript
         elif len(samples := gather(pieces, most, too_long)):
             return chunked.generate(model, samples, request)
-        raise VoxgateError("the audio is empty")
+        raise AudioError("the audio is empty")
 
     if dump is None:
-        return run()
-    with tapped(model, dump, request.stream, dump_steps) as tap:
         transcript = run()
-        tap.record(transcript)
-    return transcript
+    else:
+        with tapped(model, dump, request.stream, dump_steps) as tap:
+            transcript = run()
+            tap.record(transcript)
+    lost = audio.warnings if isinstance(audio, Audio) else []
+    return replace(transcript, warnings=lost + transcript.warnings)

@@ -1,6 +1,7 @@
 """The report for a terminal, and as Markdown for a CI summary."""
 
 import re
+import sys
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -11,7 +12,7 @@ from rich.text import Text
 from voxgate.parity.judging.distances import MARGIN
 from voxgate.parity.report import summary
 from voxgate.parity.report.result import GateResult, Report, Status, Verdict
-from voxgate.support.terminal import printable
+from voxgate.support.terminal import one_line, write
 
 _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "yellow"}
 LEGEND = (
@@ -22,10 +23,6 @@ _FOLDING = " A run of gates shows its worst; --verbose lists them all."
 _SHORTEST_FOLD = 3
 _VERDICT_STYLES = {Verdict.PASS: "bold green", Verdict.INCONCLUSIVE: "bold yellow"}
 Row = tuple[GateResult, list[str]]
-
-
-def _line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
 
 
 def _folded(report: Report, rows: list[Row]) -> Iterator[Row]:
@@ -50,26 +47,32 @@ def _folded(report: Report, rows: list[Row]) -> Iterator[Row]:
 
 
 def show(report: Report, verbose: bool = False) -> None:
-    console = Console(highlight=False, soft_wrap=True)
-    console.print(Text(_line(summary.title(report)), "bold"))
+    console = Console(highlight=False, soft_wrap=True, width=140)  # never cut a figure to fit
+    with console.capture() as shown:
+        _print(console, report, verbose)
+    write(shown.get(), sys.stdout)
+
+
+def _print(console: Console, report: Report, verbose: bool) -> None:
+    console.print(Text(one_line(summary.title(report)), "bold"))
     headings, rows = summary.table(report)
     if rows:
         table = Table(*headings, box=None, pad_edge=False, padding=(0, 1, 0, 0))
         for result, cells in rows if verbose else _folded(report, rows):
             table.add_row(*cells, style=_STYLES.get(result.status))
-        Console(highlight=False, width=140).print(table)  # never cut a figure to fit
+        console.print(table, soft_wrap=False)
         console.print(Text(LEGEND + ("" if verbose else _FOLDING), "dim"))
     for remark in summary.remarks(report):
-        console.print(Text(_line(remark)))
-    console.print(Text("\n" + _line(summary.headline(report)), _VERDICT_STYLES.get(report.verdict, "bold red")))
+        console.print(Text(one_line(remark)))
+    console.print(Text("\n" + one_line(summary.headline(report)), _VERDICT_STYLES.get(report.verdict, "bold red")))
     for line in summary.explanation(report):
-        console.print(Text(_line(line)))
+        console.print(Text(one_line(line)))
     if not report.passed:
-        console.print(Text(f"Reproduce: {_line(report.command)}"))
+        console.print(Text(f"Reproduce: {one_line(report.command)}"))
 
 
 def _inert(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", _line(text))
+    return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text))
 
 
 def markdown(report: Report) -> str:
@@ -82,5 +85,5 @@ def markdown(report: Report) -> str:
         lines += ["", "<details><summary>Every gate</summary>", "", *(f"| {' | '.join(cells)} |" for cells in grid)]
         lines += ["", LEGEND, "", "</details>"]
     if not report.passed:
-        lines += ["", "Reproduce:", "", f"    {_line(report.command)}"]
+        lines += ["", "Reproduce:", "", f"    {one_line(report.command)}"]
     return "\n".join(lines) + "\n"

@@ -1,5 +1,6 @@
 """Threaded CPU kernels over packed weights. Numba compiles each for a type on first use, and caches it."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from voxgate.support.cache import digest, digest_files
 
 _FEW_ROWS = PANEL // 4  # up to here, unpacking the weights again for each row beats a panel that is mostly empty
 _TILE_ROWS, _TILE_COLUMNS = 16 * ROWS, 256  # of widened weights, which stay in a core's own cache
+_ONE_CALLER = threading.Lock()  # with two, numba's default thread pool on macOS aborts the process
 _CODE = digest_files(map(Path, (__file__, formats.__file__, panels.__file__, simd.__file__)))
 
 
@@ -70,10 +72,11 @@ def _multiply_many(blocks: np.ndarray, packed: np.ndarray, out: np.ndarray) -> N
 def multiply(blocks: np.ndarray, x: np.ndarray) -> np.ndarray:
     """x @ weights.T, for contiguous rows whose length divides by LANES."""
     out = np.empty((len(x), len(blocks)), np.float32)
-    if len(x) <= _FEW_ROWS:
-        _compiled(_multiply_few, blocks.dtype)(blocks, x, out)
-    else:
-        packed = panels.empty_panels(*x.shape)
-        _compiled(_pack, x.dtype)(x, packed)
-        _compiled(_multiply_many, blocks.dtype)(blocks, packed, out)
+    with _ONE_CALLER:
+        if len(x) <= _FEW_ROWS:
+            _compiled(_multiply_few, blocks.dtype)(blocks, x, out)
+        else:
+            packed = panels.empty_panels(*x.shape)
+            _compiled(_pack, x.dtype)(x, packed)
+            _compiled(_multiply_many, blocks.dtype)(blocks, packed, out)
     return out

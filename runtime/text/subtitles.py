@@ -4,10 +4,10 @@ import html
 import textwrap
 from collections.abc import Iterator
 
-from voxgate.runtime.text.transcript import Word
+from voxgate.runtime.text.transcript import PAUSE_SECONDS, Word
 from voxgate.support.terminal import printable
 
-_LINE_LETTERS, _CUE_SECONDS, _PAUSE_SECONDS = 42, 6.0, 0.8
+_LINE_LETTERS, _CUE_SECONDS = 42, 6.0
 # SubRip has no escapes. A word joiner is invisible, and keeps players from seeing a tag or an arrow.
 _SRT_INERT = str.maketrans({"<": "<\u2060", ">": "\u2060>", "{": "{\u2060", "\\": "\\\u2060"})
 
@@ -21,7 +21,7 @@ def _cues(words: list[Word]) -> Iterator[list[Word]]:
     for word in words:
         if cue and (
             cue[-1].text.endswith(tuple(".?!。？！"))
-            or word.start - cue[-1].end > _PAUSE_SECONDS
+            or word.start - cue[-1].end > PAUSE_SECONDS
             or word.end - cue[0].start > _CUE_SECONDS
             or len(textwrap.wrap(_text([*cue, word]), _LINE_LETTERS)) > 2
         ):

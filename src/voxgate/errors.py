@@ -1,10 +1,14 @@
-"""The one exception that users see."""
+"""The exception that users see, and its wording."""
 
 from collections.abc import Iterable
 
 
 class VoxgateError(Exception):
     """The job could not run. The message names the cause and the remedy."""
+
+
+class AudioError(VoxgateError):
+    """The recording is at fault. Whoever opened it adds its name."""
 
 
 def could_not_run(error: Exception) -> str:

@@ -1,12 +1,14 @@
 """convert, verify, inspect and fixture."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from voxgate.cli.options import PATH, build_options, say, source_options
+from voxgate.support.terminal import write
 
 
 @click.command()
@@ -66,12 +68,12 @@ def inspect(gguf: Path, as_json: bool) -> None:
 
     found = api.inspect(gguf)
     if as_json:
-        say(json.dumps(found, indent=1))
+        write(json.dumps(found, indent=1) + "\n", sys.stdout)
         return
     types = ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in found["bytes_by_type"].items())
     say(f"{gguf}: {found['bytes']} bytes, {len(found['tensors'])} tensors ({types})")
     for key, value in found["keys"].items():
-        say(f"{key:<56} {', '.join(map(str, value)) if isinstance(value, list) else value}".replace("\n", "\\n"))
+        say(f"{key:<56} {', '.join(map(str, value)) if isinstance(value, list) else value}")
 
 
 @click.command()

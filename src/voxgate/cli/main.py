@@ -1,6 +1,7 @@
 """The `voxgate` command. Exit 0: done. 1: a check failed. 2: could not run."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
@@ -13,7 +14,7 @@ import click
 from voxgate import __version__
 from voxgate.cli import files, parity, transcribe
 from voxgate.errors import could_not_run
-from voxgate.support.terminal import log, printable
+from voxgate.support.terminal import log, one_line, write
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -40,7 +41,7 @@ for command in (
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(record.getMessage()), file=sys.stderr)
+        write(one_line(record.getMessage()) + "\n", sys.stderr)
 
 
 def _message(error: Exception) -> str:
@@ -58,6 +59,8 @@ def _keep_freed_memory() -> None:
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # a legacy code page cannot hold every transcript
     log.handlers[:] = [_Stderr()]
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -1,5 +1,6 @@
 """Options that several commands share, and their output."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from voxgate.support.terminal import printable
+from voxgate.support.terminal import one_line, write
 
 T = TypeVar("T")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -62,5 +63,5 @@ def take(kind: type[T], given: dict[str, Any]) -> T:
     return kind(**{field.name: given.pop(field.name) for field in fields(kind) if field.name in given})  # type: ignore[arg-type]
 
 
-def say(text: object, end: str = "\n") -> None:
-    click.echo(printable(str(text)) + end, nl=False)
+def say(line: object) -> None:
+    write(one_line(line) + "\n", sys.stdout)

@@ -1,36 +1,42 @@
 """transcribe."""
 
 import json
+import sys
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxgate.cli.options import PATH, request_options, say
-from voxgate.errors import VoxgateError
+from voxgate.cli.options import PATH, POSITIVE, request_options
+from voxgate.errors import VoxgateError, could_not_run
 from voxgate.request import Request
-from voxgate.support.terminal import log
+from voxgate.support.terminal import log, one_line, printable, write
 
 if TYPE_CHECKING:
     from voxgate.runtime import Transcript
 
+_JSON_FIELDS = ("text", "tokens", "stop_reason", "seconds", "warnings")
 
-def _live(label: str) -> Callable[[str], None]:
+
+def _show(text: str) -> None:
+    if not write(printable(text), sys.stdout):
+        sys.exit(0)  # nobody is reading, and a microphone never ends
+
+
+class _LiveLine:
     """Prints text as it comes, to the same effect as printing it all, stripped, at the end."""
-    held, started = "", False
 
-    def show(text: str) -> None:
-        nonlocal held, started
-        text = held + text if started else text.lstrip()
-        held = text[len(text.rstrip()) :]
+    def __init__(self, label: str) -> None:
+        self._label, self._held, self.started = label, "", False
+
+    def add(self, text: str) -> None:
+        text = self._held + text if self.started else text.lstrip()
+        self._held = text[len(text.rstrip()) :]
         if text.strip():
-            say(("" if started else label) + text.rstrip(), end="")
-            started = True
-
-    return show
+            _show(("" if self.started else self._label) + text.rstrip())
+            self.started = True
 
 
 def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
@@ -40,7 +46,7 @@ def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
         return label + transcript.text
     if form != "json":
         return subtitles(transcript.words or [], form)
-    fields = {"file": file} | {name: getattr(transcript, name) for name in ("text", "tokens", "stop_reason", "seconds")}
+    fields = {"file": file} | {name: getattr(transcript, name) for name in _JSON_FIELDS}
     if transcript.words is not None:
         fields["words"] = [asdict(word) | {"text": word.text.strip()} for word in transcript.words]
     return json.dumps(fields)
@@ -53,37 +59,44 @@ def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
 @click.option("--format", "form", type=click.Choice(["text", "json", "srt", "vtt"]), default="text")
 @click.option("--dump", type=PATH, metavar="DIR", help="Write every gate to this folder.")
 @click.option("--raw-pcm", is_flag=True, help="The audio has no header: 16-bit little-endian, mono, 16 kHz.")
-def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None, raw_pcm: bool, **given: Any) -> int:
+@click.option("--track", type=POSITIVE, metavar="N", help="The audio track, from 1.  [default: the file's own]")
+@click.option("--channel", type=POSITIVE, metavar="N", help="Hear one channel, from 1.  [default: their mix]")
+def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None, **given: Any) -> int:
     """Run a GGUF file on audio or video files, or on stdin for -."""
     from voxgate import runtime
     from voxgate.audio import open_audio
-    from voxgate.runtime.text.transcript import CUT_SHORT
 
     if len(audio) > 1 and (dump or form in ("srt", "vtt")):
         raise click.UsageError("--dump, srt and vtt take one recording at a time.")
+    reading = {name: given.pop(name) for name in ("raw_pcm", "track", "channel")}
     request = Request(**given)
     model = runtime.load(gguf, request.device)
     request.validate(model.hp)
     if form in ("srt", "vtt") and not model.hp.family.streams:
         raise VoxgateError("A 2507 model has no timestamps. Use --format text or json, or a Realtime model.")
-    live, status = request.stream and form == "text", 0
+    status = 0
     for file in audio:
-        started, label = time.monotonic(), f"{file}: " if len(audio) > 1 else ""
+        started, label = time.monotonic(), f"{one_line(file)}: " if len(audio) > 1 else ""
+        live = _LiveLine(label)
+        on_text = live.add if request.stream and form == "text" else None
         try:
-            with open_audio(file, raw_pcm) as heard:
-                transcript = runtime.transcribe(
-                    model, heard, request, on_text=_live(label) if live else None, dump=dump
-                )
-        except VoxgateError as error:
-            log.error("Error: %s", error)
+            with open_audio(file, **reading) as heard:
+                transcript = runtime.transcribe(model, heard, request, on_text=on_text, dump=dump)
+        except Exception as error:
+            if len(audio) == 1:
+                raise
+            _show("\n" * live.started)
+            log.error("Error: %s", error if isinstance(error, VoxgateError) else f"{file}: {could_not_run(error)}")
             status = 2
             continue
-        say("" if live else _render(transcript, file, form, label))
-        if reason := CUT_SHORT.get(transcript.stop_reason):
-            log.warning("%s: the text is cut short (%s): %s.", file, transcript.stop_reason, reason)
-        elapsed, seconds = time.monotonic() - started, transcript.seconds
-        speed = f"{seconds / elapsed:.2f} times real time"
-        log.info(
-            "%s: %.1f s of audio and %d tokens in %.1f s, %s", file, seconds, len(transcript.tokens), elapsed, speed
-        )
+        _show("\n" if live.started else _render(transcript, file, form, label) + "\n")
+        _log(transcript, file, time.monotonic() - started)
     return status
+
+
+def _log(transcript: "Transcript", file: str, elapsed: float) -> None:
+    for warning in transcript.warnings:
+        log.warning("%s: %s", file, warning)
+    seconds, tokens = transcript.seconds, len(transcript.tokens)
+    speed = f"{seconds / elapsed:.2f} times real time"
+    log.info("%s: %.1f s of audio and %d tokens in %.1f s, %s", file, seconds, tokens, elapsed, speed)

@@ -1,11 +1,13 @@
 """Notices and progress on stderr. Both follow the `voxgate` logger, so the library is quiet by default."""
 
 import logging
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 log = logging.getLogger("voxgate")
 
@@ -16,6 +18,22 @@ _SECONDS_BETWEEN_LINES = 10
 def printable(text: str) -> str:
     """Spell out the characters with which a file's text could drive a terminal or break XML."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: object) -> str:
+    """As `printable`, and with no line break by which a name could forge another line."""
+    return re.sub("[\n\u2028\u2029]", lambda found: ascii(found[0])[1:-1], printable(str(text)))
+
+
+def write(text: str, stream: TextIO) -> bool:
+    """Returns False if the reader has gone, as `head` does. That is no error, and later writes go nowhere."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
 
 
 @contextmanager

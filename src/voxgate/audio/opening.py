@@ -1,0 +1,76 @@
+"""Open a recording. An error that it causes bears its name, and no other error does."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
+from pathlib import Path
+
+import av
+import numpy as np
+
+from voxgate.audio.bytestream import ByteStream
+from voxgate.audio.recording import Audio, Undecodable
+from voxgate.audio.samples import gather
+from voxgate.errors import AudioError, VoxgateError
+from voxgate.model.hparams import SAMPLE_RATE
+from voxgate.support.terminal import log
+
+STDIN = "-"
+_RAW_PCM = {"sample_rate": str(SAMPLE_RATE), "ch_layout": "mono"}
+
+
+def _why_unreadable(source: ByteStream) -> str:
+    if source.is_mp4 and not source.seekable():
+        return "an MP4 or M4A file may keep its index at the end, which a pipe cannot reach. Give its path."
+    return "not audio, or damaged." + " Headerless samples need --raw-pcm." * source.could_be_samples
+
+
+@contextmanager
+def _decoding(source: ByteStream, raw_pcm: bool, track: int | None, channel: int | None) -> Iterator[Audio]:
+    if not source.head:
+        raise AudioError("the file is empty")
+    if raw_pcm and source.is_container:
+        raise AudioError("it is a container with a header, not bare samples. Leave out --raw-pcm.")
+    # A file object and an empty whitelist: FFmpeg would otherwise follow URLs in names and playlists.
+    options = {"protocol_whitelist": "none"}
+    if raw_pcm:
+        options |= _RAW_PCM
+    if not source.seekable():
+        options["probesize"] = "4096"
+    try:
+        form = "s16le" if raw_pcm else None
+        with av.open(source, "r", form, options, metadata_errors="ignore") as container:
+            yield Audio(container, source, track, channel)
+    except (av.FFmpegError, Undecodable):
+        raise AudioError(_why_unreadable(source)) from None
+
+
+@contextmanager
+def open_audio(
+    path: str | Path, raw_pcm: bool = False, track: int | None = None, channel: int | None = None
+) -> Iterator[Audio]:
+    """Open a file, or stdin for `-`. `raw_pcm` means 16-bit little-endian mono at 16 kHz.
+
+    Tracks and channels count from 1. By default the container's default track is heard, with its channels mixed.
+    """
+    piped = str(path) == STDIN
+    name = "stdin" if piped else str(path)
+    try:
+        file = FileIO(sys.stdin.fileno(), closefd=False) if piped else FileIO(path)
+    except OSError as error:
+        raise VoxgateError(f"{name}: {error.strerror}") from None
+    try:
+        with file, _decoding(ByteStream(file, name), raw_pcm, track, channel) as audio:
+            yield audio
+    except AudioError as error:
+        raise VoxgateError(f"{name}: {error}") from None
+
+
+def load_audio(path: str | Path, most_seconds: float = float("inf")) -> np.ndarray:
+    """A whole recording in memory. What was lost goes to the log."""
+    with open_audio(path) as audio:
+        samples = gather(audio, most_seconds * SAMPLE_RATE, f"it is longer than the limit of {most_seconds:.0f} s")
+        for warning in audio.warnings:
+            log.warning("%s: %s", path, warning)
+    return samples
