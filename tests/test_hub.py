@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -28,6 +29,10 @@ class Hub(BaseHTTPRequestHandler):
             body = b"{}"
         elif "/resolve/" in path:
             body = (hub.folder / path.rpartition("/")[2]).read_bytes()
+            if span := self.headers.get("range"):
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                body = body[first : last + 1]
+            hub.sent += len(body) * (self.command == "GET")
         elif "/tree/" in path:
             body = json.dumps(
                 [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0" * 40} for f in files]
@@ -39,6 +44,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(hub.refusal or 200)
         headers = {
             "Content-Length": len(body),
+            "X-Linked-Size": hub.claimed_size or len(body),
             "ETag": f'"{hashlib.sha256(body).hexdigest()}"',
             "X-Repo-Commit": REVISION,
         }
@@ -58,6 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.refusal, server.requests = model("2507"), None, []
+    server.sent, server.claimed_size = 0, None
     threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
     env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "MAKE"))}
     env |= {
@@ -96,7 +103,7 @@ def test_make_convert_fetches_one_layout_of_the_pinned_revision_then_works_offli
     assert (keys["general.author"], keys["voxgate.source"], keys["voxgate.revision"]) == ("Mistral AI", REPO, REVISION)
     fetched = {path for path in hub.requests if "/resolve/" in path}
     assert all(f"/{REPO}/resolve/{REVISION}/" in path for path in fetched)
-    assert len(fetched) == 6 and not any("consolidated" in path for path in fetched)
+    assert len(fetched) == 7 and not any("consolidated" in path for path in fetched)
     hub.requests.clear()
     assert hub.convert("voxtral-mini-3b-2507", "-o", "again.gguf", HF_HUB_OFFLINE="1").returncode == 0
     assert (hub.requests, (tmp_path / "again.gguf").read_bytes()) == ([], output.read_bytes())
@@ -122,3 +129,62 @@ def test_a_refusal_names_the_repo_and_the_reason(refusal, hub):
     assert all(
         phrase in message for phrase in ([f"HTTP {refusal}", "HF_TOKEN"] if type(refusal) is int else ["offline"])
     )
+
+
+def into_cache(tmp_path, revision, native=False):
+    home = tmp_path / "hf" / "hub" / f"models--{REPO.replace('/', '--')}"
+    return copy_model("2507", home / "snapshots" / revision, native)
+
+
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_a_whole_native_layout_in_the_cache_is_used(offline, hub, tmp_path):
+    folder = into_cache(tmp_path, REVISION, native=True)
+    for name in ("config.json", "model-00001-of-00002.safetensors"):  # a download that was stopped
+        shutil.copy(hub.folder / name, folder)
+    assert hub.convert("voxtral-mini-3b-2507", HF_HUB_OFFLINE=offline).returncode == 0
+    assert not any("/model-0" in path for path in hub.requests)
+
+
+def test_another_revision_in_the_cache_is_named(hub, tmp_path):
+    into_cache(tmp_path, other := "a" * 40)
+    assert f"name {REPO}@{other}" in hub.convert(REPO, HF_HUB_OFFLINE="1").stderr
+    assert hub.convert(f"{REPO}@{other}", "-o", "other.gguf", HF_HUB_OFFLINE="1").returncode == 0
+    done = hub.convert(REPO)
+    assert done.returncode == 0 and f"name {REPO}@{other}" in done.stderr
+
+
+@pytest.mark.parametrize(("family", "native"), [("2507", False), ("2602", True)])
+def test_a_dry_run_fetches_no_weights(family, native, hub, tmp_path):
+    hub.folder = copy_model(family, tmp_path / "served", native)
+    planned = hub.convert("someone/tuned", "--dry-run").stdout.splitlines()[-1]
+    assert hub.sent < 0.3 * gguf(family).stat().st_size and not list(tmp_path.glob("hf/**/*.safetensors"))
+    assert f" {(tmp_path / hub.convert('someone/tuned').stdout.strip()).stat().st_size} bytes" in planned
+
+
+def test_free_space_is_checked_before_a_download(hub):
+    hub.claimed_size = 10**15
+    done = hub.convert(REPO)
+    assert (done.returncode, hub.sent) == (2, 0) and "GB are free" in done.stderr
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks"])
+def test_a_proxy_that_cannot_be_used_is_not_called_offline(scheme, hub):
+    proxy = f"{scheme}://127.0.0.1:{hub.server_port}"
+    done = hub.convert(REPO, ALL_PROXY=proxy, all_proxy=proxy)
+    assert done.returncode == 2 and "the proxy cannot be used" in done.stderr and "offline" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("Data processing error: IO Error: No space left on device (os error 28)", "the disk is full"), ("odd", "odd")],
+)
+def test_a_failure_of_the_xet_client_gives_its_cause(text, cause, hub, tmp_path):
+    failing = f"""
+import huggingface_hub.file_download as client, voxgate.cli.main as cli
+def fail(*args, **kwargs):
+    raise RuntimeError({text!r})
+client.http_get = fail
+cli.main(["convert", "{REPO}"])
+"""
+    done = hub.run(sys.executable, "-c", failing)
+    assert done.returncode == 2 and cause in done.stderr and "offline" not in done.stderr

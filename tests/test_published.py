@@ -4,16 +4,18 @@ import json
 import math
 
 import pytest
+import torch
 from gguf import GGUFValueType
 
 from tests.helpers import DATA
-from voxgate import api
+from voxgate import api, runtime
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
 from voxgate.files.gguf_file import type_code
 from voxgate.fixtures.configs import write_configs
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.catalog import catalog
+from voxgate.parity.reference.model import Reference
 from voxgate.support import hub
 
 MINI, SMALL, REALTIME = "Voxtral-Mini-3B-2507", "Voxtral-Small-24B-2507", "Voxtral-Mini-4B-Realtime-2602"
@@ -30,19 +32,33 @@ def expanded(name):
             yield hf_name, dtype, tuple(map(int, shape.split("x"))), native_name, bool(permuted)
 
 
-def hollow_checkpoint(name, folder):
+def hollow_checkpoint(name, folder, native=False):
     folder.mkdir()
     write_configs(SHAPES[f"full-{name[-4:]}"], folder)
     for file, content in facts(name)["files"].items():
         (folder / file).write_text(json.dumps(content))
     header, end = {}, 0
-    for hf, dtype, shape, *_ in expanded(name):
+    for hf, dtype, shape, native_name, _ in expanded(name):
         size = math.prod(shape) * (4 if dtype == "F32" else 2)
-        header[hf] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
-    with (folder / "model.safetensors").open("wb") as file:
+        if (stored := native_name if native else hf) != "-":
+            header[stored] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
+    with (folder / ("consolidated.safetensors" if native else "model.safetensors")).open("wb") as file:
         file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)
     return Checkpoint.open(hub.Source(folder, name, f"mistralai/{name}", hub.PUBLISHED[f"mistralai/{name}"]))
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_the_24b_loads_in_the_runtime_and_in_the_reference(native, tmp_path):
+    checkpoint = hollow_checkpoint(SMALL, tmp_path / SMALL, native)
+    plan = Plan.make(checkpoint)
+    with (tmp_path / "24b.gguf").open("wb") as file:
+        file.write(plan.header)
+        file.truncate(plan.size)
+    assert plan.size > 48e9
+    last = runtime.load(tmp_path / "24b.gguf").dec.token_emb(torch.tensor([131071]))
+    weight = Reference(checkpoint.files, checkpoint.hp).loader.load("layers.39.self_attn.k_proj.weight")
+    assert (last.shape, weight.shape) == ((1, 5120), (1024, 5120))
 
 
 @pytest.mark.parametrize("name", [MINI, SMALL, REALTIME])

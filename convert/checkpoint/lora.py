@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxgate.convert.checkpoint.naming import check_shape, no_weights, published_name
+from voxgate.convert.checkpoint.naming import check_shape, no_weights, published_name, unwrapped
 from voxgate.convert.checkpoint.tensors import SourceTensor, read_safetensors
 from voxgate.errors import VoxgateError
 from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, Entry, Role
@@ -77,7 +77,7 @@ def apply_adapter(folder: Path, tensors: dict[str, SourceTensor], entries: list[
     adapted = dict(tensors)
     modules: dict[str, dict[str, SourceTensor]] = defaultdict(dict)
     for tensor in read_safetensors(path):
-        name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        name = unwrapped(tensor.name).removeprefix("base_model.model.").replace(".base_layer.", ".")
         if part := _PART.fullmatch(name):
             modules[part[1]][part[2]] = tensor
         elif entry := ({HF_HEAD: tied_head} | known).get(published_name(name)):

@@ -53,9 +53,14 @@ def no_weights(folder: Path) -> VoxgateError:
     return VoxgateError(f"{folder} has {found}. Bring a checkpoint saved as safetensors, as `save_pretrained` does.")
 
 
+def unwrapped(name: str) -> str:
+    """Without the levels that torch.compile and data-parallel training add."""
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "module"))
+
+
 def published_name(name: str) -> str:
     """A name from any HF layout, as the published checkpoints spell it."""
-    name = name.removeprefix("model.")
+    name = unwrapped(name).removeprefix("model.")
     if name.startswith(("lm_head.", "language_model.lm_head.")):
         return "language_model." + name.removeprefix("language_model.")
     return re.sub(r"^language_model\.(model\.)*", "language_model.model.", name)
@@ -84,7 +89,7 @@ def gather(files: Iterable[Path], entries: list[Entry], native: bool) -> dict[st
     homes: dict[str, str] = {}
     for path in files:
         for tensor in read_safetensors(path):
-            entry = known.get(tensor.name if native else published_name(tensor.name))
+            entry = known.get(unwrapped(tensor.name) if native else published_name(tensor.name))
             if entry is None:
                 raise VoxgateError(
                     f"{path} holds the unknown tensor {tensor.name}, for which a model of this "

@@ -1,11 +1,13 @@
 """A checkpoint in any layout, checked from its headers and seen under the catalog's names."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from voxgate.convert.checkpoint import baked, lora, naming, source_config
+from voxgate.convert.checkpoint import baked, generation, lora, naming, source_config
 from voxgate.convert.checkpoint.tensors import SourceTensor, computed
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import row_slices
@@ -28,13 +30,14 @@ class Checkpoint:
     @classmethod
     def open(cls, source: Source, adapter: Source | None = None, base: Source | None = None) -> "Checkpoint":
         """`base` supplies the tokenizer and frontend settings that `source` lacks."""
-        files = _find_files(source.folder, adapter, base)
+        files = _find_files(source, adapter, base)
         config, tekken = Settings.read(files.config), Settings.read(files.tekken)
         if files.frontend:
             hp = source_config.from_hf(config, source_config.frontend_settings(files.frontend), tekken)
         else:
             hp = source_config.from_native(config, tekken)
         _check_vocabulary_size(tekken, config, hp)
+        generation.warn_of_ignored(_homes(adapter, source))
         entries = catalog(hp)
         tensors = naming.gather(files.weights, entries, files.native)
         if EMBEDDING in tensors:
@@ -57,10 +60,19 @@ class Checkpoint:
         return cls(adapter or source, source if adapter else None, files, hp, tekken, tensors)
 
 
-def _find_files(folder: Path, adapter: Source | None, base: Source | None) -> CheckpointFiles:
+def _homes(*sources: Source | None) -> Iterator[Path]:
+    """Where to look for a tokenizer and frontend settings. A trainer saves them beside its checkpoints."""
+    for source in filter(None, sources):
+        yield source.folder
+        if re.fullmatch(r"checkpoint-\d+", source.folder.name):
+            yield source.folder.parent
+
+
+def _find_files(source: Source, adapter: Source | None, base: Source | None) -> CheckpointFiles:
+    folder = source.folder
     if adapter and not (adapter.folder / ADAPTER_CONFIG).exists():
         raise VoxgateError(f"{adapter.folder} has no {ADAPTER_CONFIG}, so it is no LoRA adapter.")
-    native = naming.is_native(folder)
+    native = source.native or naming.is_native(folder)
     config = folder / ("params.json" if native else "config.json")
     if config.exists():
         source_config.family_of(Settings.read(config))  # before anything that another kind of model would lack
@@ -73,9 +85,9 @@ def _find_files(folder: Path, adapter: Source | None, base: Source | None) -> Ch
         log.info("Using the Hugging Face weights, not %s.", naming.CONSOLIDATED)
 
     def first(*names: str) -> Path:
-        for home in (adapter and adapter.folder, folder, base and base.folder):
+        for home in _homes(adapter, source, base):
             for name in names:
-                if home and (home / name).exists() and (name != "processor_config.json" or _has_frontend(home / name)):
+                if (home / name).exists() and (name != "processor_config.json" or _has_frontend(home / name)):
                     return home / name
         raise VoxgateError(f"{folder} has no {' or '.join(names)}. Name the model that it came from with --base.")
 
@@ -94,7 +106,9 @@ def _check_vocabulary_size(tekken: Settings, config: Settings, hp: Hyperparamete
 
 
 def _differ(one: SourceTensor, other: SourceTensor) -> bool:
-    return one is not other and any(
+    if one is other or not (one.has_data and other.has_data):
+        return False
+    return any(
         not np.array_equal(one.rows(*rows).astype(np.float32), other.rows(*rows).astype(np.float32), equal_nan=True)
         for rows in row_slices(one.shape)
     )

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from voxgate.errors import VoxgateError
 from voxgate.files.ggml import FLOATS, float_dtype
+from voxgate.support.downloads import HEADER_ONLY
 from voxgate.support.settings import Settings, parse_object, reject_lfs_pointer
 
 MAX_HEADER_BYTES = 16 << 20  # the published headers have 0.1 MB
@@ -22,6 +23,7 @@ class SourceTensor:
     shape: tuple[int, ...]
     rows: Callable[[int, int], np.ndarray]  # start, stop
     transform: str = ""
+    has_data: bool = True  # a dry run fetches only headers
 
     def whole(self) -> np.ndarray:
         return self.rows(0, self.shape[0])
@@ -30,6 +32,10 @@ class SourceTensor:
 def computed(values: np.ndarray) -> SourceTensor:
     table = values.astype(np.float32)
     return SourceTensor("", "F32", table.shape, lambda start, stop: table[start:stop], "computed")
+
+
+def _no_rows(start: int, stop: int) -> np.ndarray:
+    raise VoxgateError("Only the headers of this checkpoint were fetched. Name its repo to convert it.")
 
 
 def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[SourceTensor, int, int]:
@@ -75,6 +81,8 @@ def read_safetensors(path: Path) -> list[SourceTensor]:
                 f"{path} is damaged: {tensor.name} overlaps another tensor or leaves a gap. {FETCH_AGAIN}"
             )
         end = last
+    if header.get("__metadata__") == HEADER_ONLY:
+        return [replace(tensor, rows=_no_rows, has_data=False) for tensor, _, _ in stored]
     if size != (needed := 8 + length + end):
         state = "truncated" if size < needed else "damaged"
         raise VoxgateError(f"{path} is {state}: it has {size} bytes, and its header describes {needed}. {FETCH_AGAIN}")

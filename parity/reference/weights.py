@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
+import ml_dtypes
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -56,11 +57,15 @@ def pairs_to_halves(rows: Tensor, head_dim: int) -> Tensor:
     return torch.cat([part for head in rows.split(head_dim) for part in (head[0::2], head[1::2])])
 
 
+def _unwrapped(key: str) -> str:
+    return re.sub(r"\b(_orig_mod|module)\.", "", key)
+
+
 def _index(paths: Iterable[Path]) -> dict[str, tuple[Path, str]]:
     index: dict[str, tuple[Path, str]] = {}
     for path in paths:
-        with safe_open(path, "pt") as file:
-            index |= {key: (path, key) for key in file.keys()}  # noqa: SIM118
+        with safe_open(path, "np") as file:
+            index |= {_unwrapped(key): (path, key) for key in file.keys()}  # noqa: SIM118
     return index
 
 
@@ -93,8 +98,12 @@ class Loader:
             self._adapter = {short_name(key): home for key, home in _index([files.adapter / ADAPTER_WEIGHTS]).items()}
 
     def _read(self, home: tuple[Path, str], rows: slice = EVERY_ROW) -> Tensor:
-        with safe_open(home[0], "pt") as file:
-            return file.get_slice(home[1])[rows].to(self.device, torch.float32, copy=True)
+        # Not "pt": that maps the file copy-on-write, which Linux refuses for one that is larger than memory.
+        with safe_open(home[0], "np") as file:
+            stored = file.get_slice(home[1])[rows]
+        is_bf16 = stored.dtype == ml_dtypes.bfloat16
+        tensor = torch.from_numpy(stored.view("int16")).view(torch.bfloat16) if is_bf16 else torch.from_numpy(stored)
+        return tensor.to(self.device, torch.float32)
 
     def _base(self, name: str, rows: slice) -> Tensor:
         if name in self._adapter:
@@ -118,7 +127,7 @@ class Loader:
             return None
         home = self._adapter[f"{layer}.lora_A.weight"]
         down, up = self._read(home), self._read(self._adapter[f"{layer}.lora_B.weight"], rows)
-        module = home[1].removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        module = _unwrapped(home[1]).removeprefix("base_model.model.").removesuffix(".lora_A.weight")
         alphas = (self._lora.get("alpha_pattern") or {}).items()
         alpha = next((a for key, a in alphas if re.search(rf"(^|\.)({key})$", module)), self._lora["lora_alpha"])
         up *= alpha / (math.sqrt(len(down)) if self._lora.get("use_rslora") else len(down))

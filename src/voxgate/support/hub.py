@@ -1,11 +1,14 @@
 """Find a checkpoint's folder, on disk or on the Hugging Face hub."""
 
-import logging
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from voxgate.errors import VoxgateError
+from voxgate.support import downloads
+from voxgate.support.terminal import log
 
 PUBLISHED = {
     "mistralai/Voxtral-Mini-3B-2507": "3060fe34b35ba5d44202ce9ff3c097642914f8f3",
@@ -15,9 +18,27 @@ PUBLISHED = {
 MODEL_NAMES = {repo.partition("/")[2].lower(): repo for repo in PUBLISHED}
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-_SETTINGS = ["config.json", "preprocessor_config.json", "processor_config.json", "tekken.json", ADAPTER_CONFIG]
-_HF_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", ADAPTER_WEIGHTS]
-_NATIVE_WEIGHTS = ["params.json", "consolidated.safetensors"]
+GENERATION_CONFIG = "generation_config.json"
+
+_INDEX, _CONSOLIDATED = "model.safetensors.index.json", "consolidated.safetensors"
+_SETTINGS = [
+    "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tekken.json",
+    GENERATION_CONFIG,
+    ADAPTER_CONFIG,
+]
+_HF_WEIGHTS = ["model*.safetensors", _INDEX, ADAPTER_WEIGHTS]
+_NATIVE = ["params.json", _CONSOLIDATED]
+
+
+class Need(Enum):
+    """How much of a repo to fetch."""
+
+    SETTINGS = auto()
+    HEADERS = auto()
+    WEIGHTS = auto()
 
 
 @dataclass(frozen=True)
@@ -26,6 +47,7 @@ class Source:
     name: str
     repo: str | None = None
     revision: str | None = None
+    native: bool = False  # read Mistral's own layout, whatever else is there
 
 
 @dataclass(frozen=True)
@@ -47,35 +69,6 @@ class CheckpointFiles:
         return [self.config, *self.weights, self.tekken, *filter(None, [self.frontend]), *adapter]
 
 
-def download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The folder of a repo's matching files: from the hub, or from its cache when offline."""
-    from huggingface_hub import snapshot_download
-
-    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # two lines for each of its retries
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise VoxgateError(f"Cannot fetch {repo}: {_why(error, repo)}") from error
-
-
-def _why(error: BaseException, repo: str) -> str:
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    token = "log in with `hf auth login` or set HF_TOKEN"
-    if status in (401, 403):
-        return (
-            f"the hub refused access (HTTP {status}). Check the name, accept any terms at "
-            f"https://huggingface.co/{repo}, and {token}. A local folder works too."
-        )
-    if status == 404:
-        return f"the hub has no such repo or revision (HTTP 404). Check the name; for a private repo, {token}."
-    if status:
-        return f"the hub answered HTTP {status}. Try again later, or give a local folder."
-    if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError):
-        return f"{cause.strerror}. Make room, or point HF_HOME at another disk."
-    return "the hub is offline or out of reach, and the files are not in its cache. Connect, or give a local folder."
-
-
 def _local(folder: Path) -> Source:
     folder = folder.resolve()
     cached = re.fullmatch(r"models--(.+?)--(.+)", folder.parent.parent.name)
@@ -84,7 +77,7 @@ def _local(folder: Path) -> Source:
     return Source(folder, folder.name)
 
 
-def locate(source: str, weights: bool = True) -> Source:
+def locate(source: str, need: Need = Need.WEIGHTS) -> Source:
     """Resolve a folder, a model name or a repo id with an optional `@revision`. One layout is downloaded."""
     if Path(source).is_dir():
         return _local(Path(source))
@@ -96,7 +89,60 @@ def locate(source: str, weights: bool = True) -> Source:
         raise VoxgateError(
             f"{source} is not a folder, a hub repo id (owner/name), a fixture, or one of {', '.join(MODEL_NAMES)}."
         )
-    folder = download(repo, _SETTINGS + _HF_WEIGHTS * weights, revision or PUBLISHED.get(repo))
-    if weights and not (any(folder.glob("*model*.safetensors")) and any(folder.glob("*config.json"))):
-        download(repo, _NATIVE_WEIGHTS, folder.name)
-    return Source(folder, repo.partition("/")[2], repo, folder.name)
+    return _from_hub(repo, revision or PUBLISHED.get(repo, "main"), need)
+
+
+def _has_hf_weights(folder: Path) -> bool:
+    if (folder / ADAPTER_CONFIG).exists() and (folder / ADAPTER_WEIGHTS).exists():
+        return True
+    shards = list(folder.glob("model-?????-of-?????.safetensors"))
+    all_shards = bool(shards) and shards[0].stem.endswith(f"{len(shards):05}")
+    return (folder / "config.json").exists() and (all_shards or (folder / "model.safetensors").exists())
+
+
+def _has_native_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in _NATIVE)
+
+
+def _has_weights(folder: Path) -> bool:
+    return _has_hf_weights(folder) or _has_native_weights(folder)
+
+
+def _cached(repo: str, folder: Path) -> Source:
+    native = _has_native_weights(folder) and not _has_hf_weights(folder)
+    return Source(folder, repo.partition("/")[2], repo, folder.name, native)
+
+
+def _other_revision(repo: str, wanted: Path) -> str:
+    others = [folder.name for folder in wanted.parent.glob("*") if folder != wanted and _has_weights(folder)]
+    return f"The cache holds another revision. To use that, name {repo}@{others[0]}." if others else ""
+
+
+def _matching(files: list[str], patterns: list[str]) -> list[str]:
+    return [name for name in files if "/" not in name and any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _wanted(files: list[str], folder: Path) -> list[str]:
+    """One layout: the one that is whole in the cache, else Hugging Face's if the repo has it."""
+    hf = _matching(files, _HF_WEIGHTS)
+    offers_hf = hf and ("config.json" in files or ADAPTER_CONFIG in files)
+    if _has_hf_weights(folder) or (offers_hf and not _has_native_weights(folder)):
+        return _matching(files, _SETTINGS) + hf
+    return _matching(files, _SETTINGS + _NATIVE)
+
+
+def _from_hub(repo: str, revision: str, need: Need) -> Source:
+    try:
+        commit, files = downloads.listing(repo, revision)
+    except VoxgateError as error:
+        folder = downloads.snapshot(repo, revision)
+        if _has_weights(folder) or (need is Need.SETTINGS and (folder / "tekken.json").exists()):
+            return _cached(repo, folder)
+        raise VoxgateError(f"{error} {_other_revision(repo, folder)}".strip()) from error
+    folder = downloads.snapshot(repo, commit)
+    wanted = _matching(files, _SETTINGS) if need is Need.SETTINGS else _wanted(files, folder)
+    if need is Need.HEADERS and not _has_weights(folder):
+        return Source(downloads.headers(repo, commit, wanted), repo.partition("/")[2], repo, commit)
+    if need is Need.WEIGHTS and not _has_weights(folder) and (other := _other_revision(repo, folder)):
+        log.warning("Fetching %s at %s. %s", repo, commit, other)
+    return _cached(repo, downloads.download(repo, wanted, revision))
