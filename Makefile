@@ -4,13 +4,16 @@ TYPE ?= auto
 PY := .venv/bin/python
 READY := .venv/.installed
 DEV_READY := .venv/.installed-dev
+TOO_OLD := voxgate needs Python 3.11 or later, and this is %d.%d. Name a newer one, as in: make PYTHON=python3.12
+NEW_ENOUGH := import sys; sys.version_info >= (3, 11) or sys.exit("$(TOO_OLD)" % sys.version_info[:2])
 
 .PHONY: install check convert test lint unit wheel sensitivity
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	@$(PY) -c '$(NEW_ENOUGH); import pip' 2>/dev/null || { $(PYTHON) -c '$(NEW_ENOUGH)' && $(PYTHON) -m venv --clear .venv; }
+	$(if $(TORCH_INDEX),$(PY) -m pip install --quiet --constraint constraints.txt --index-url $(TORCH_INDEX) torch)
 	$(PY) -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 

@@ -19,6 +19,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+          cache: pip
+          cache-dependency-path: .github/workflows/gate.yml
+      - name: Install PyTorch without CUDA
+        run: pip install torch --index-url https://download.pytorch.org/whl/cpu
       - name: Install voxgate # CHANGE: pip install "git+<voxgate's URL>@<commit>"
         run: pip install .
       - name: Make the model and the clips

@@ -12,3 +12,5 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: .ci/run
+        env:
+          TORCH_INDEX: https://download.pytorch.org/whl/cpu
