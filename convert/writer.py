@@ -17,7 +17,7 @@ from voxgate.files import ggml
 from voxgate.files.gguf_file import ALIGNMENT, GgufFile, pack_value, row_slices
 from voxgate.files.layouts.transcribe_cpp import DIGESTS_KEY
 from voxgate.support import cache
-from voxgate.support.outputs import partial_path, replacing
+from voxgate.support.outputs import Output, claim, partial_path, replacing
 from voxgate.support.terminal import progress
 
 _LARGEST_F16 = 65504  # quantised blocks keep their scales and offsets in F16
@@ -67,6 +67,11 @@ def _write_tensors(plan: Plan, file: BinaryIO) -> Iterator[str]:
         syncing.result()
 
 
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def _exists(output: Path) -> VoxgateError:
     return VoxgateError(
         f"{output} exists and is not this model in this type. Pass --force to replace it, or another -o."
@@ -94,8 +99,7 @@ def write(plan: Plan, output: Path, force: bool = False) -> None:
     output = output.resolve()
     if output.exists() and not output.is_file():
         raise VoxgateError(f"{output} is not a plain file. Give -o a file name.")
-    if output in (path.resolve() for path in plan.checkpoint.files.all()):
-        raise VoxgateError(f"{output} is part of the checkpoint. Give -o another name.")
+    claim([Output(output, "a GGUF file", _is_gguf)], plan.checkpoint.files.all())
     with cache.lock(str(output)):
         expected = _digests_to_match(plan, output) if output.exists() and not force else None
         output.parent.mkdir(parents=True, exist_ok=True)

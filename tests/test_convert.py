@@ -93,6 +93,33 @@ def native_without_prefix(family, folder):
     return folder
 
 
+def trainers_checkpoint(family, folder):
+    """Compiled and data-parallel, with the tokenizer and the frontend's settings one level up."""
+    inner = copy_model(family, folder / "checkpoint-15")
+    for path in [inner / "tekken.json", *inner.glob("*processor_config.json")]:
+        path.rename(folder / path.name)
+    for shard in inner.glob("*.safetensors"):
+        with editing_tensors(shard) as tensors:
+            for name in list(tensors):
+                tensors["module._orig_mod." + name.replace(".mlp.", "._orig_mod.mlp.")] = tensors.pop(name)
+    return inner
+
+
+@both
+def test_a_trainers_checkpoint(family, tmp_path):
+    source = trainers_checkpoint(family, tmp_path / "run")
+    assert tensor_bytes(api.convert(source, tmp_path)) == tensor_bytes(gguf(family))
+    assert_passes(checked(source, screen=False))
+
+
+def test_generation_settings_that_are_ignored_get_a_warning(cli, tmp_path):
+    source = copy_model("2602", tmp_path / "m")
+    assert "generation_config" not in cli("convert", source, "--dry-run").err
+    with editing_json(source / "generation_config.json") as settings:
+        settings |= {"repetition_penalty": 1.2, "num_beams": 1, "do_sample": True, "suppress_tokens": []}
+    assert "sets do_sample, repetition_penalty, which voxgate ignores" in cli("convert", source, "--dry-run").err
+
+
 LAYOUTS = {
     "resaved": resaved,
     "sharded": lambda family, folder: resaved(family, folder, max_shard_size="1MB"),
@@ -188,8 +215,8 @@ def test_an_existing_file_is_replaced_only_by_its_like_or_by_force(cli, tmp_path
     assert cli("convert", source, "-o", "m.gguf", "--force").status == 0
     assert Path("m.gguf").read_bytes() != earlier
     Path("notes.txt").write_text("mine")
-    cli("convert", source, "-o", "notes.txt").refused("--force")
-    cli("convert", source, "-o", source / "model.safetensors", "--force").refused("part of the checkpoint")
+    cli("convert", source, "-o", "notes.txt", "--force").refused("not a GGUF file")
+    cli("convert", source, "-o", source / "model.safetensors", "--force").refused("is an input")
     assert sorted(os.listdir()) == ["m.gguf", "notes.txt", "small"]
 
 
@@ -198,14 +225,14 @@ def test_a_failed_write_leaves_the_earlier_file(failure, cli, monkeypatch):
     def fail(_):
         raise failure
 
-    Path("m.gguf").write_text("earlier")
+    Path("m.gguf").write_text("GGUF, earlier")
     monkeypatch.setattr(os, "fsync", fail)
     result = cli("convert", model("2602"), "-o", "m.gguf", "--force")
     if isinstance(failure, OSError):
         result.refused("m.gguf", "No space left")
     else:
         assert result.status == 130
-    assert (os.listdir(), Path("m.gguf").read_text()) == (["m.gguf"], "earlier")
+    assert (os.listdir(), Path("m.gguf").read_text()) == (["m.gguf"], "GGUF, earlier")
 
 
 def test_free_space_is_checked_first(cli, monkeypatch):

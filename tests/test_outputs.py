@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers import SHORT, copy_model, dumped, excerpt, gguf, model
 from voxgate.files.dumps import RUNTIME, Dump, DumpWriter
+from voxgate.fixtures.build import build
 from voxgate.parity.report.files import FORMATS
 
 
@@ -33,6 +34,27 @@ def test_a_report_replaces_no_input_and_no_strangers_file(form, cli, tmp_path):
     for target in (*targets, *strangers):
         for source in ("m", "no such model"):
             cli("check", source, *inputs, f"--{form}", target).refused(f"{target} ", "another path")
+    assert contents() == before
+
+
+def test_no_other_output_replaces_an_input_or_a_strangers_file(cli, tmp_path):
+    copy_model("2602", tmp_path / "m")
+    build("clips", Path("clips"))
+    Path("clips/short.wav").write_bytes(excerpt(1).read_bytes())
+    shutil.copy(gguf("2602"), "m.gguf")
+    for name in ("notes.txt", "d/text.txt", "e/enc.out.f32", "f/tokens.json", "g/config.json"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("{}")
+    before = contents()
+    files = ["m/model.safetensors", "m/config.json", "m/generation_config.json", "clips/short.wav", "notes.txt"]
+    for target in files:
+        cli("convert", "m", "--force", "-o", target).refused(target)
+    for target in (*files, "m.gguf", "d", "e", "f"):
+        cli("reference", "m", "clips/short.wav", "-o", target).refused(target)
+        cli("transcribe", "m.gguf", "clips/short.wav", "--dump", target).refused(target)
+    for target in (*files, "m.gguf", "m", "clips", "d", "g"):
+        for name in ("speaking-2602", "clips"):
+            cli("fixture", name, target).refused(target)
     assert contents() == before
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from voxgate.files.dumps import TEXT_FILE
 from voxgate.model.gates import TEXT
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.engines.engine import Candidate
@@ -43,6 +44,10 @@ def _passing(wording: Wording, tokens: list[int], origin: str, message: str = ""
     return Outcome(result, conventions=(Convention.CONTROL_IDS_KEPT,) if kept else ())
 
 
+def _encoding_note(candidate: Candidate) -> str:
+    return "" if candidate.dump.text_is_utf8() else f" {TEXT_FILE} is not UTF-8."
+
+
 def judge_text(measured: Measured, candidate: Candidate, tokens: list[int]) -> Outcome:
     wording = _wording(measured, candidate)
     found, wanted = wording.text, wording.spell(tokens)
@@ -51,6 +56,7 @@ def judge_text(measured: Measured, candidate: Candidate, tokens: list[int]) -> O
         return _passing(wording, tokens, "exact")
     at = first_difference(found, wanted)
     message = f"From character {at} it has {found[at : at + 24]!r}, but its tokens spell {wanted[at : at + 24]!r}."
+    message += _encoding_note(candidate)
     return with_causes(GateResult(TEXT, Status.FAIL, message), symptoms.of_text(wording.prompter, tokens, found))
 
 
@@ -75,7 +81,7 @@ def judge_text_alone(measured: Measured, candidate: Candidate, assumed: Assumpti
     if not spelling.exhaustive:
         message = "Too many near-ties to follow without the port's ids: dump `tokens`."
         return Outcome(GateResult(TEXT, Status.UNDECIDED, message))
-    return failing(GateResult(TEXT, Status.FAIL, _departure(wording, choices, certain)))
+    return failing(GateResult(TEXT, Status.FAIL, _departure(wording, choices, certain) + _encoding_note(candidate)))
 
 
 def _departure(wording: Wording, choices: list[Choice], certain: dict[int, int]) -> str:

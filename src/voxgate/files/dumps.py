@@ -60,6 +60,11 @@ class Dump:
             raise VoxgateError(f"{path} is in UTF-16, as Windows PowerShell's > writes it. Save it as UTF-8.")
         return content.decode("utf-8-sig", errors="replace")
 
+    def text_is_utf8(self) -> bool:
+        """A right port's may not be either, if its tokens spell half a character."""
+        content = (self.folder / TEXT_FILE).read_bytes()
+        return content.decode(errors="replace").encode() == content
+
     def read(self, gate: str) -> np.ndarray:
         raw, npy = self.folder / f"{gate}.f32", self.folder / f"{gate}.npy"
         if raw.exists() and npy.exists():

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from filelock import FileLock
 import voxgate
 
 KEPT_DAYS = 14
+_SEAL = ".voxgate-entry"  # empty while the entry is built, and then the digest of its files
 _PACKAGE = Path(voxgate.__file__).parent
 _NOT_SHARED = ("cli", "convert", "fixtures", "parity", "runtime")
 
@@ -50,28 +52,41 @@ def lock(name: str) -> FileLock:
     return FileLock(root() / "locks" / digest(name))
 
 
+def _content(folder: Path) -> bytes:
+    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+    return digest_files(files).encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _SEAL).read_bytes() == _content(folder)
+    except OSError:
+        return False
+
+
 def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
-    """The folder for `key`, which `build` fills if no process has yet."""
+    """The folder for `key`, which `build` fills if no process has yet, or if it has changed since."""
     folder = root() / kind / key
     with lock(key):
-        if not folder.exists():
+        if not _is_whole(folder):
             _drop_unused(folder.parent)
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
             try:
-                build(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-        folder.touch()
+                (folder / _SEAL).touch()
+                build(folder)
+                (folder / _SEAL).write_bytes(_content(folder))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+        (folder / _SEAL).touch()
     return folder
 
 
 def _drop_unused(shelf: Path) -> None:
-    for folder in shelf.glob("[0-9a-f]" * 32 + "*"):
-        try:
-            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 86400:
-                shutil.rmtree(folder.rename(folder.with_suffix(".dropped")))
-        except FileNotFoundError:  # another process was quicker
-            continue
+    """Old entries, and those that a killed process left unfinished. A folder without a seal is not ours."""
+    for seal in shelf.glob(f"*/{_SEAL}"):
+        with suppress(OSError), lock(seal.parent.name).acquire(blocking=False):  # in use, or gone already
+            found = seal.stat()
+            if not found.st_size or time.time() - found.st_mtime > KEPT_DAYS * 86400:
+                shutil.rmtree(seal.parent)

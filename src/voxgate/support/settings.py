@@ -21,8 +21,15 @@ def reject_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 def parse_object(data: bytes, where: object) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        for key, value in pairs if len(values) < len(pairs) else ():
+            if values[key] != value:
+                raise VoxgateError(f"{where} sets {key[:200]} twice, to different values. Keep one.")
+        return values
+
     try:
-        parsed = json.loads(data)
+        parsed = json.loads(data, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise VoxgateError(f"{where} is not valid JSON ({error}). Repair it or fetch it again.") from None
     if not isinstance(parsed, dict):
