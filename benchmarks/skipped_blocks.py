@@ -6,8 +6,6 @@ from functools import cache
 from itertools import product
 from unittest import mock
 
-import xxhash
-
 from benchmarks.common import benchmark
 from tests import hf_port
 from tests.helpers import SHORT, checked, hf_model, model
@@ -16,6 +14,7 @@ from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.gates import Graph
 from voxgate.parity.faults import vouching
 from voxgate.parity.judging.executor import Executor
+from voxgate.parity.judging.trace import digest_rows
 from voxgate.request import Request
 
 NAME = "trained-2507"
@@ -50,11 +49,11 @@ def remembering_stages():
     """The ports differ in one block, so most of the reference's work for one has been done for another."""
     compute, known = Executor._output, {}
 
-    def output(executor, loaded, variation, inputs):
+    def output(executor, loaded, variation, inputs, rows):
         if loaded.stage.table:
-            return compute(executor, loaded, variation, inputs)
-        key = (loaded.stage.gate, variation, *(xxhash.xxh3_64_digest(rows.contiguous().numpy()) for rows in inputs))
-        known[key] = known.pop(key) if key in known else compute(executor, loaded, variation, inputs)
+            return compute(executor, loaded, variation, inputs, rows)
+        key = (loaded.stage.gate, variation, str(rows), *map(digest_rows, inputs))
+        known[key] = known.pop(key) if key in known else compute(executor, loaded, variation, inputs, rows)
         if len(known) > KEPT_STAGES:
             del known[next(iter(known))]
         return known[key]

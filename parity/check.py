@@ -29,9 +29,9 @@ from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.judge import Judge
-from voxgate.parity.judging.measuring import Traces
 from voxgate.parity.judging.prompt import at_another_delay, other_delay_ms
 from voxgate.parity.judging.reader import Reader
+from voxgate.parity.judging.recomputing import Traces
 from voxgate.parity.judging.storage import FileStorage
 from voxgate.parity.judging.tolerances import Tolerances
 from voxgate.parity.judging.trace import Trace, environment_digest
@@ -63,7 +63,8 @@ def check(options: Options) -> Report:
     return _Check(options, api.open_checkpoint(options.source, options.build), folder).run(clips)
 
 
-def _converted(checkpoint: Checkpoint, build: api.Build, content: str) -> Path:
+def _converted(checkpoint: Checkpoint, build: api.Build) -> Path:
+    content = cache.digest_files(checkpoint.files.all())
     converter = cache.digest_code(Path(convert.__file__).parent)
     identity = [source and replace(source, folder=Path()) for source in (checkpoint.source, checkpoint.base)]
     key = cache.digest(environment_digest(), converter, content, identity, build.type.upper(), list(build.type_for))
@@ -86,10 +87,9 @@ class _Check:
         self.selection = Selection(self.graph, options.gate, steps)
         self.selection.validate()
         self.tolerances = Tolerances(Path(options.tolerances), self.graph.names) if options.tolerances else None
-        self.content = cache.digest_files(checkpoint.files.all())
         self.gguf = Path(options.gguf) if options.gguf else None
         if not self.gguf and (not folder or options.chooses_types):
-            self.gguf = _converted(checkpoint, options.build, self.content)
+            self.gguf = _converted(checkpoint, options.build)
 
     def run(self, clips: list[tuple[str, np.ndarray]]) -> Report:
         file = GgufFile(self.gguf) if self.gguf else None
@@ -155,10 +155,11 @@ class _Check:
         dump, reader = candidate.dump, Reader(candidate.dump, self.graph, self.hp.vocab, case.reference.device)
         if delay_ms := other_delay_ms(case, reader):
             case = case.reference.case(case.samples, replace(candidate.request, delay_ms=delay_ms))
-        exact_trace = Trace(replace(case, reference=exact), self.content) if exact else None
-        traces = Traces(Trace(case, self.content), exact_trace)
+        exact_trace = Trace(replace(case, reference=exact)) if exact else None
+        traces = Traces(Trace(case), exact_trace)
         judged = [gate for gate in self.selection.expected(dump, case.streamed) if gate in dump]
-        judgement = Judge(candidate, reader, judged, Assumptions(arithmetic), traces).run(self.options.screen)
+        judge = Judge(candidate, reader, judged, Assumptions(arithmetic), traces, self.options.shortcuts)
+        judgement = judge.run(self.options.screen)
         clip = replace(conclude(name, judgement, self.options.allow, findings), reference_reused=traces.stored.reused)
         return self.selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
 

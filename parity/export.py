@@ -18,7 +18,6 @@ from voxgate.parity.judging.search import greedy
 from voxgate.parity.judging.trace import Trace
 from voxgate.parity.reference.model import ALL_LOGITS, SAMPLES, Reference
 from voxgate.request import Request
-from voxgate.support import cache
 from voxgate.support.devices import prepare_device
 from voxgate.support.outputs import Output, claim, replacing
 
@@ -43,7 +42,7 @@ def export_reference(
     wav.unlink(missing_ok=True)  # before the gate that shows it to be ours
     with DumpWriter(folder, REFERENCE) as writer:
         case = Reference(checkpoint.files, hp, request.device).case(samples, request)
-        trace = Trace(case, cache.digest_files(checkpoint.files.all()))
+        trace = Trace(case)
         count = case.audio_tokens - len(case.prompt) if hp.family.streams else request.max_tokens or DECODED_TOKENS
         tokens = greedy(case, trace[gates.PROJECTED], count)
         steps = gates.DEFAULT_STEPS[: len(tokens)]

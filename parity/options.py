@@ -45,6 +45,7 @@ class Options:
     gate: Sequence[str] = ()
     screen: bool = True
     allow: Sequence[str] = ()
+    shortcuts: bool = True
 
     @property
     def chooses_types(self) -> bool:

@@ -10,7 +10,7 @@ _REPEATABLE = {
 }
 _SINGLE = "gguf engine candidate arithmetic tolerances lora base language target-language prompt device"
 _NUMBERS = "delay-ms stream-chunk-ms max-tokens"
-_FLAGS = "translate stream no-screen"
+_FLAGS = "translate stream no-screen no-shortcuts"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -33,7 +33,8 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
     }
     request = Request(**{field.name: given[field.name] for field in fields(Request) if field.name in given})
     paths: dict[str, Any] = {name: Path(given[name]) for name in ("gguf", "candidate", "tolerances") if name in given}
-    rest = {name: given[name] for name in ("engine", "arithmetic", "gate", "allow") if name in given}
+    rest: dict[str, Any] = {name: given[name] for name in ("engine", "arithmetic", "gate", "allow") if name in given}
+    rest |= {name: not given[f"no_{name}"] for name in ("screen", "shortcuts")}
     if paths.keys() - {"tolerances"} and "model" not in given:
         raise VoxgateError("--vox-gguf and --vox-candidate need --vox-model, to say what to compare with.")
     if "candidate" in given and len(given.get("audio", ())) != 1:
@@ -45,9 +46,7 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
     for (model, asked), kind, clip in product(models, given.get("type", ["auto"]), clips):
         build = api.Build(kind, tuple(given.get("type_for", ())), given.get("lora"), given.get("base"))
         parts = [Path(model).name, kind * (kind != "auto"), "streamed" * asked.stream, clip.stem]
-        options = Options(
-            model, build=build, audio=[clip], request=asked, screen=not given["no_screen"], **paths, **rest
-        )
+        options = Options(model, build=build, audio=[clip], request=asked, **paths, **rest)
         yield "-".join(filter(None, parts)), options
 
 

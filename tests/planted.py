@@ -306,9 +306,9 @@ def prompt(change):
 
 
 def flushed(change):
-    def transcript(original, stream):
+    def transcript(original, stream, start):
         stream.tokens = change(stream.tokens)
-        return original(stream)
+        return original(stream, start)
 
     return lambda model, patcher: wrap(patcher, realtime.Stream, "transcript", transcript)
 

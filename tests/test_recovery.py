@@ -95,6 +95,7 @@ def test_the_clean_up_removes_only_what_the_cache_made(own_cache):
     (strangers := old.with_name("b" * 32)).mkdir()
     for path in (*old.iterdir(), old, strangers):
         os.utime(path, (0, 0))
+    cache._drop_unused.cache_clear()
     cache.entry("gguf", "c" * 32, lambda folder: None)
     assert (old.exists(), strangers.exists()) == (False, True)
 

@@ -25,6 +25,7 @@ from voxgate import api
 from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
 from voxgate.parity.export import export_reference
+from voxgate.parity.reference import masks
 from voxgate.parity.reference.config import load_config
 from voxgate.parity.reference.weights import pairs_to_halves
 from voxgate.request import Request
@@ -76,8 +77,8 @@ def test_the_reference_catches_a_converter_that_forgets_to_reorder(tmp_path, mon
 
 def test_the_cache_follows_content(tmp_path):
     source = copy_model("2602", tmp_path / "own")
-    with editing_json(source / "config.json") as config:
-        config["_name_or_path"] = str(tmp_path)
+    with editing_tensors(source / "model.safetensors") as tensors:
+        tensors["audio_tower.norm.weight"] *= 2  # so that no other test has filled the cache
 
     def reused(**options):
         report = checked(source, screen=False, **options)
@@ -100,7 +101,7 @@ def test_no_code_that_a_checkpoint_names_is_run(tmp_path):
     assert checked(source, screen=False).passed and not ran.exists()
     config, _ = load_config(api.open_checkpoint(source).files)
     for part in (config, config.text_config, config.audio_config):
-        assert part._attn_implementation == "sdpa" and not hasattr(part, "auto_map")
+        assert part._attn_implementation == masks.IMPLEMENTATION and not hasattr(part, "auto_map")
 
     # The bait is live: a loader that trusts the checkpoint does run it.
     script = f"import transformers as t; t.AutoConfig.from_pretrained({str(source)!r}, trust_remote_code=True)"

@@ -150,7 +150,7 @@ class _Rounds:
             return guessed and IDS in self.scene.segment(subject).origin
         if gate.step is None or gate.step <= decoding.sure_steps:
             return False
-        choices = weigh(case, self.declared, self.measured.hidden, decoding.fed[: gate.step])
+        choices = weigh(case, self.declared, self.measured.recomputer.hidden(self.scene), decoding.fed[: gate.step])
         if decoding.closest_dropped[gate.step] > max(choice.allowed for choice in choices):
             return False
         at = self.scene.compare(subject, self.declared).row(subject.gates.index(gate))

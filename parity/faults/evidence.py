@@ -14,27 +14,38 @@ from torch import Tensor
 
 from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.judging.assumptions import Assumptions
-from voxgate.parity.judging.distances import distance, row_sizes
-from voxgate.parity.judging.scene import Scene, Subject
+from voxgate.parity.judging.distances import row_sizes
+from voxgate.parity.judging.executor import Variation
+from voxgate.parity.judging.scene import Scene, Subject, every
+from voxgate.parity.reference.model import ALL_LOGITS
+from voxgate.parity.reference.stage import Patch
 from voxgate.parity.report.result import Screened
 
 _FLOAT32_NOISE = 1e-7
 _SMALLEST_SIGNATURE = 3e-7  # one unit of bias in a port's square root could imitate a smaller one
 _WIDEST_SPREAD = 0.15
 NOISE_SAMPLES = 6
-_SAMPLED_ROWS = 4096
+_SAMPLED_ROWS, _SKETCHED_ROWS, _SKETCHED_SLICES = 4096, 48, 4
 Mix = dict[Form, float]  # a weighted sum of signatures
+
+
+@dataclass(frozen=True)
+class Replays:
+    """The same rows of a subject: the port's, the reference's, under imitated rounding, and with each fault."""
+
+    found: Tensor
+    clean: Tensor
+    imitations: Sequence[Tensor]
+    faulty: dict[Form, Tensor]
 
 
 class Sample:
     """One gate's residual, noise and signatures, kept as their inner products."""
 
-    def __init__(
-        self, gate: str, found: Tensor, clean: Tensor, imitations: Sequence[Tensor], faulty: dict[Form, Tensor]
-    ) -> None:
+    def __init__(self, gate: str, replays: Replays) -> None:
+        found, clean, imitations, faulty = replays.found, replays.clean, replays.imitations, replays.faulty
         usable = {form: rows for form, rows in faulty.items() if rows.shape == clean.shape and rows.isfinite().all()}
         self.gate, self.size, self.tried = gate, clean.numel(), set(faulty)
-        self.distances = {form: distance(found, rows) for form, rows in usable.items()}
         self.noises = list(range(1, 1 + len(imitations)))
         self.index = {form: n for n, form in enumerate(usable, 1 + len(imitations))}
         vectors = torch.stack([found, *imitations, *usable.values()]).sub_(clean)
@@ -102,15 +113,35 @@ def stride_for(found: Tensor) -> int:
     return len(found) // _SAMPLED_ROWS + 1
 
 
-def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Sample:
-    """What is left of the subject under these assumptions, beside the signature of each further form."""
+def _first_tokens_only(variation: Variation) -> Variation:
+    part = Patch(attributes={"slices": lambda slices: slices[:_SKETCHED_SLICES]})
+    return lambda case, stage: variation(case, stage) + [part] * (stage.gate == ALL_LOGITS)
+
+
+def can_be_sketched(scene: Scene, subject: Subject) -> bool:
+    if subject.gate.is_activation:
+        return bool(subject.stage.stack)
+    return not scene.segment(subject).blocks
+
+
+def replays(
+    scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form], sketch: bool = False
+) -> Replays:
+    """A `sketch` takes only a few rows of a block, or the logits of only some of the vocabulary."""
     found = scene.found(subject)
-    stride = stride_for(found)
+    stride = 1 if subject.misfit else max(stride_for(found), len(found) // _SKETCHED_ROWS if sketch else 1)
     noises = [assumed.imitated(seed) for seed in range(NOISE_SAMPLES)]
-    faulty = [assumed.with_forms(form).exact for form in forms]
-    clean, *outputs = scene.under(assumed, subject).replay(subject, [assumed.exact, *noises, *faulty], stride)
+    variations = [assumed.exact, *noises, *(assumed.with_forms(form).exact for form in forms)]
+    if sketch and not subject.gate.is_activation:
+        variations = list(map(_first_tokens_only, variations))
+    clean, *outputs = scene.under(assumed, subject).replay(subject, variations, stride)
     signatures = dict(zip(forms, outputs[NOISE_SAMPLES:], strict=True))
-    return Sample(subject.gate.name, found[::stride], clean, outputs[:NOISE_SAMPLES], signatures)
+    return Replays(every(stride, found)[:, : clean.shape[1]], clean, outputs[:NOISE_SAMPLES], signatures)
+
+
+def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form], sketch: bool = False) -> Sample:
+    """What is left of the subject under these assumptions, beside the signature of each further form."""
+    return Sample(subject.gate.name, replays(scene, subject, assumed, forms, sketch))
 
 
 def suspects(

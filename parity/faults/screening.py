@@ -17,6 +17,7 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.distances import heat_map
 from voxgate.parity.judging.measuring import Measured
+from voxgate.parity.judging.scene import Scene, Subject
 from voxgate.parity.report.result import Screened, Status
 
 _SCREENED_BLOCKS = 4  # of each stack
@@ -33,7 +34,7 @@ def _assumed(diagnosis: Diagnosis, gate: str) -> Assumptions:
     return replace(diagnosis.explained[gate], arithmetic=diagnosis.known.arithmetic)
 
 
-def _samples(measured: Measured, diagnosis: Diagnosis) -> list[Sample]:
+def _samples(measured: Measured, diagnosis: Diagnosis, sketch: bool) -> list[Sample]:
     """Evidence from each gate that is isolated well enough, and can settle an open question."""
     scene, blocks_screened = measured.scene, Counter[Side]()
     samples: list[Sample] = []
@@ -47,8 +48,18 @@ def _samples(measured: Measured, diagnosis: Diagnosis) -> list[Sample]:
         assumed, tried = _assumed(diagnosis, subject.gate.name), {form for sample in samples for form in sample.tried}
         forms = applicable(scene, subject, assumed)
         if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in _OPEN]:
-            samples.append(evidence.sample(scene, subject, assumed, forms))
+            samples += _of_subject(scene, subject, assumed, forms, sketch)
     return samples
+
+
+def _of_subject(scene: Scene, subject: Subject, assumed: Assumptions, forms: list[Form], sketch: bool) -> list[Sample]:
+    """A few rows clear most faults. Any that they leave open are looked for in all rows."""
+    if not (sketch and evidence.can_be_sketched(scene, subject)):
+        return [evidence.sample(scene, subject, assumed, forms)]
+    few = evidence.sample(scene, subject, assumed, forms, sketch=True)
+    left_open = [form for form in forms if estimate([few], {form: 1}).verdict in _OPEN]
+    few.tried -= set(left_open)
+    return [few, evidence.sample(scene, subject, assumed, left_open)] if left_open else [few]
 
 
 def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, Cause]]:
@@ -67,8 +78,11 @@ def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, Ca
 
 
 def screen(measured: Measured, diagnosis: Diagnosis) -> Screening:
-    scene, samples, outcomes = measured.scene, _samples(measured, diagnosis), dict(diagnosis.outcomes)
+    scene, outcomes, sketch = measured.scene, dict(diagnosis.outcomes), measured.recomputer.shortcuts
+    samples = _samples(measured, diagnosis, sketch)
     forms = [form for form in FORMS if any(form in sample.tried for sample in samples)]
+    if sketch and any(_present(samples, forms)):  # it must be told from the others on the same rows
+        samples = _samples(measured, diagnosis, sketch=False)
     present = list(_present(samples, forms))
     for gate, cause in present:
         subject, assumed, outcome = measured.gates[gate].subject, _assumed(diagnosis, gate), outcomes[gate]

@@ -14,7 +14,7 @@ from voxgate.parity.faults.forms import Form
 from voxgate.parity.faults.resizing import resizing_forms
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
-from voxgate.parity.judging.scene import Scene, Subject
+from voxgate.parity.judging.scene import Scene, Subject, every
 
 _ROUNDS = 4
 _RIVALS = 5
@@ -45,7 +45,7 @@ class Search:
         self.scene, self.subject = scene, subject
         found = scene.found(subject)
         self._rows, self._stride = len(found), 1 if subject.misfit else evidence.stride_for(found)
-        self._found = found[:: self._stride]
+        self._found = every(self._stride, found)
         self._sizes = row_sizes(self._found)[:, None]
         self.rivals: list[Form] = []  # the runners-up
 

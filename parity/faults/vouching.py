@@ -10,9 +10,10 @@ from voxgate.parity.faults.diagnosis import Diagnosis, named
 from voxgate.parity.faults.explaining import Cause, is_only_noise
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
-from voxgate.parity.judging.distances import ROW_FLOOR, Limits
+from voxgate.parity.judging.distances import ROW_FLOOR, Limits, distance
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Subject
+from voxgate.parity.judging.shortcuts import influence
 from voxgate.parity.reference.stage import Stage
 from voxgate.parity.report.result import GateResult, Screened, Status
 
@@ -25,9 +26,7 @@ def _influence(measured: Measured, subject: Subject, block: Stage) -> float:
     last = measured.scene.segment(subject).blocks[-1]
     if last.side is not block.side or (subject.gate.side is not last.side):
         return 0
-    update, stream = measured.influences[block.gate].update, measured.influences[last.gate].stream
-    rows = slice(subject.since, min(len(update), len(stream)))
-    return float((update[rows] / stream[rows]).nanmedian().nan_to_num(0))
+    return influence(measured.recomputer.traces.stored, block, last, subject.since)
 
 
 def _replayed(
@@ -35,8 +34,9 @@ def _replayed(
 ) -> Iterator[tuple[Stage, evidence.Estimate]]:
     """The blocks whose skipping is not ruled out: the port is within the limits of it, and its signature is open."""
     scene, forms = measured.scene, {block: skipping(block) for block in blocks}
-    samples = [evidence.sample(scene, subject, assumed, list(forms.values()))]
-    close = [block for block in blocks if (far := samples[0].distances.get(forms[block])) and limits.allow(far)]
+    replays = evidence.replays(scene, subject, assumed, list(forms.values()))
+    samples = [evidence.Sample(subject.gate.name, replays)]
+    close = [block for block in blocks if limits.allow(distance(replays.found, replays.faulty[forms[block]]))]
     for block in close:
         estimate = evidence.estimate(samples, {forms[block]: 1})
         ruled_out = estimate.verdict is Screened.ABSENT and estimate.share < 0.5

@@ -34,11 +34,11 @@ class Choice:
 
 
 def weigh(case: Case, assumed: Assumptions, hidden: Sequence[Tensor], tokens: Sequence[int]) -> list[Choice]:
-    """`hidden` is the head's input in each of the assumed variations."""
+    """`hidden` is the head's input in each of the assumed variations, or only in the exact one."""
     choices = []
     for start in range(0, len(tokens), _STEPS_AT_ONCE):
         part = list(tokens[start : start + _STEPS_AT_ONCE])
-        executor = Executor(case, {}, assumed.variations)
+        executor = Executor(case, {}, assumed.variations[: len(hidden)])
         executor.values[HIDDEN] = list(hidden)
         clean, *imitations = executor.result([case.head(range(start, start + len(part)))])
         likeliest = clean.topk(_LIKELIEST).indices
@@ -49,7 +49,7 @@ def weigh(case: Case, assumed: Assumptions, hidden: Sequence[Tensor], tokens: Se
             # The RMS by which the other logits move against the best, doubled for the tail.
             against_best = (moved - moved.gather(1, best)).square().mean(1).sqrt()
             allowed = allowed.maximum(2 * MARGIN * against_best.nan_to_num(0, 0))
-        imitated = behind.gather(1, torch.stack([rows.argmax(1) for rows in imitations], 1))
+        imitated = behind.gather(1, torch.stack([rows.argmax(1) for rows in imitations or [clean]], 1))
         columns = likeliest, behind[range(len(part)), part], allowed, imitated
         for token, top, lead, most, leads in zip(part, *(column.tolist() for column in columns), strict=True):
             choices.append(Choice(token, tuple(top), lead, most, tuple(leads)))

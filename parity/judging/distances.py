@@ -47,8 +47,8 @@ class Limits:
     def derive(cls, reference: Tensor, imitations: Sequence[Tensor], each_row_alone: bool = False) -> "Limits":
         # An imitation that overflows must not allow everything.
         errors = [distance(rows if rows.isfinite().all() else reference, reference) for rows in imitations]
-        row_noise = max(found.worst_row for found in errors)
-        noise = row_noise if each_row_alone else max(found.rel_l2 for found in errors)
+        row_noise = max((found.worst_row for found in errors), default=0.0)
+        noise = row_noise if each_row_alone else max((found.rel_l2 for found in errors), default=0.0)
         return cls(max(TENSOR_FLOOR, MARGIN * noise), max(ROW_FLOOR, MARGIN * row_noise), noise, row_noise)
 
     def allow(self, found: Distance) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from voxgate.parity.reference.model import Case
@@ -44,23 +43,19 @@ class Executor:
     def give(self, name: str, rows: Tensor) -> None:
         self.values[name] = [rows] * len(self.variations)
 
-    def overwrite(self, name: str, rows: Tensor, first: int) -> None:
-        """Put a port's rows in place of some that were computed. The others go on as they are."""
-        self.values[name] = [torch.cat([own[:first], rows, own[first + len(rows) :]]) for own in self.values[name]]
-
-    def _output(self, loaded: Loaded, variation: Variation, inputs: list[Tensor]) -> Tensor:
-        return loaded.run(inputs, variation(self.case, loaded.stage))
+    def _output(self, loaded: Loaded, variation: Variation, inputs: list[Tensor], rows: slice | None) -> Tensor:
+        output = loaded.run(inputs, variation(self.case, loaded.stage), rows)
+        return output[rows].clone() if rows else output
 
     def _outputs(self, stage: Stage, rows: slice | None) -> list[Tensor]:
-        loaded = self._loaded.get(stage) or Loaded(stage, self.case.reference.loader)
+        loaded = self._loaded.get(stage) or self.case.reference.loaded(stage)
         computed: dict[object, Tensor] = {}  # variations that have not parted yet share their work
         outputs = []
         for n, variation in enumerate(self.variations):
             inputs = [self.values[name][n] for name in stage.inputs]
             effective = variation if variation(self.case, stage) else unchanged
             if (key := (effective, *map(id, inputs))) not in computed:
-                output = self._output(loaded, effective, inputs)
-                computed[key] = output[rows].clone() if rows else output
+                computed[key] = self._output(loaded, effective, inputs, rows)
             outputs.append(computed[key])
         return outputs
 

@@ -1,5 +1,6 @@
 """From a comparison to a gate's result."""
 
+import math
 from dataclasses import replace
 
 from voxgate.model.gates import EMBEDDED, Axis, Gate
@@ -17,9 +18,12 @@ def _is_exact_lookup(scene: Scene, gate: Gate, limits: Limits) -> bool:
     return gate.name == EMBEDDED and not limits.noise and not (storage and storage.is_quantised(EMBEDDING))
 
 
-def _limit_origin(scene: Scene, subject: Subject, limits: Limits, assumed: Assumptions) -> str:
+def _limit_origin(scene: Scene, subject: Subject, at: Comparison, assumed: Assumptions) -> str:
+    limits = at.limits
     if not limits.tensor:
         return "exact: a lookup"
+    if not at.isolated:
+        return "the float32 floor; met all the way from the audio"
     origin = scene.under(assumed, subject).segment(subject).origin
     starts = ["the audio" if name == SAMPLES else name for name in origin if name != IDS]
     imitated = f"{MARGIN} times the error of imitated {assumed.arithmetic} rounding ({limits.noise:.1e})"
@@ -36,11 +40,11 @@ def _of_wrong_length(gate: Gate, at: Comparison) -> tuple[int, str]:
 
 
 def grade(scene: Scene, subject: Subject, gate: Gate, at: Comparison, assumed: Assumptions) -> GateResult:
-    if not at.clean.isfinite().all():
+    if not math.isfinite(at.error.rel_l2) and not at.clean.isfinite().all():
         return GateResult(gate.name, Status.FAIL, "The reference overflows on its input.")
     if _is_exact_lookup(scene, gate, at.limits):
         at = replace(at, limits=Limits(0, 0, 0, 0))
-    limits, error, origin = at.limits, at.error, _limit_origin(scene, subject, at.limits, assumed)
+    limits, error, origin = at.limits, at.error, _limit_origin(scene, subject, at, assumed)
     result = GateResult(gate.name, Status.PASS, "", error, limits.tensor, limits.row, origin, rows=len(at.found))
     if at.holds:
         return result

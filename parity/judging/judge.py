@@ -12,9 +12,10 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.lengths import Progress
-from voxgate.parity.judging.measuring import Measured, Traces, measure
+from voxgate.parity.judging.measuring import Measured, measure
 from voxgate.parity.judging.prompt import judge_prompt
 from voxgate.parity.judging.reader import Reader, Unreadable
+from voxgate.parity.judging.recomputing import Recomputer, Traces
 from voxgate.parity.judging.text import judge_text, judge_text_alone
 from voxgate.parity.judging.tokens import TokenJudge
 from voxgate.parity.report.result import GateResult, Screened, Status
@@ -35,6 +36,7 @@ class Judge:
     judged: Collection[str]
     declared: Assumptions
     traces: Traces
+    shortcuts: bool
 
     def run(self, screening: bool) -> Judgement:
         measured, tokens = self._measure()
@@ -57,7 +59,7 @@ class Judge:
         return any(self.reader.graph[name].side is Side.DECODER and name != PROMPT for name in self.judged)
 
     def _measure_as(self, progress: Progress, judged: Collection[str]) -> tuple[Measured, TokenJudge | None]:
-        measured = measure(self.reader, judged, self.declared, self.traces, progress)
+        measured = measure(self.reader, judged, Recomputer(self.declared, self.traces, self.shortcuts), progress)
         known = measured.decoding.generated is not None and (self._judges_tokens or TOKENS in judged)
         return measured, TokenJudge(measured, self.candidate, self.declared) if known else None
 

@@ -7,18 +7,16 @@ from torch import Tensor
 
 from voxgate.model.gates import EMBEDDED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
 from voxgate.parity.judging import decoding, distances
-from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.decoding import Decoding
-from voxgate.parity.judging.executor import Executor, plan
 from voxgate.parity.judging.grading import grade
 from voxgate.parity.judging.lengths import Fit, Lengths, Progress
 from voxgate.parity.judging.reader import Reader, Unreadable
-from voxgate.parity.judging.scene import Anchor, Comparison, Scene, Subject, logits_subject
-from voxgate.parity.judging.trace import Trace
-from voxgate.parity.reference.model import ALL_LOGITS, IDS, SAMPLES
-from voxgate.parity.reference.stage import Stage
-from voxgate.parity.report.result import GateResult, Status
+from voxgate.parity.judging.recomputing import Recomputer
+from voxgate.parity.judging.scene import Anchor, Scene, Subject, logits_subject
+from voxgate.parity.reference.model import ALL_LOGITS
+from voxgate.parity.report.result import Distance, GateResult, Status
+from voxgate.support.terminal import progress as shown
 
 _ABSURD = 1000  # times the reference's largest value
 _LONGEST = 3  # times the right length, up to which the later stages run on a port's own
@@ -37,21 +35,12 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Influence:
-    """For each row, the size of what a block adds, and of the stream after it."""
-
-    update: Tensor
-    stream: Tensor
-
-
-@dataclass(frozen=True)
 class Measured:
     scene: Scene
     gates: dict[str, Measurement]
-    influences: dict[str, Influence]
+    recomputer: Recomputer
     decoding: Decoding = field(default_factory=lambda: Decoding([]))
-    audio: Tensor | None = None  # the port's own rows where it dumped them; likewise, in each variation:
-    hidden: Sequence[Tensor] = ()
+    audio: Tensor | None = None  # the port's own rows where it dumped them
     prompt_unreadable: bool = False
 
     @property
@@ -63,51 +52,38 @@ class Measured:
         return all(self.gates[gate.name].result.status is Status.PASS for gate in subject.gates)
 
 
-@dataclass(frozen=True)
-class Traces:
-    stored: Trace  # the reference on the candidate's weights
-    exact: Trace | None  # and on the checkpoint's, if those differ
-
-
-def measure(
-    reader: Reader, judged: Collection[str], declared: Assumptions, traces: Traces, progress: Progress
-) -> Measured:
+def measure(reader: Reader, judged: Collection[str], recomputer: Recomputer, progress: Progress) -> Measured:
     """Only the `judged` gates stand in for the reference's, so that none goes unchecked."""
-    return _Sweep(reader, judged, declared, traces, progress).run()
+    return _Sweep(reader, judged, recomputer, progress).run()
 
 
 class _Sweep:
-    """The reference and its imitations go through the stages once, side by side."""
+    """Goes through the judged gates in order. Each takes the reference's place for those that follow."""
 
-    def __init__(
-        self, reader: Reader, judged: Collection[str], declared: Assumptions, traces: Traces, progress: Progress
-    ) -> None:
-        self.reader, self.judged, self.declared, self.traces = reader, judged, declared, traces
-        case = traces.stored.case
+    def __init__(self, reader: Reader, judged: Collection[str], recomputer: Recomputer, progress: Progress) -> None:
+        self.reader, self.judged, self.recomputer = reader, judged, recomputer
+        self.declared, self.traces = recomputer.declared, recomputer.traces
+        case = self.traces.stored.case
         self.anchors: dict[str, Anchor] = {}
         self.scene, self.lengths = Scene(case, reader, self.anchors), Lengths(case, case.audio_tokens, progress)
-        self.executor = Executor(case, {SAMPLES: case.padded}, declared.variations)
         self.gates: dict[str, Measurement] = {}
-        self.influences: dict[str, Influence] = {}
 
     def run(self) -> Measured:
         judged = [gate for gate in self.reader.graph if gate.name in self.judged and gate.name != PROMPT]
-        decodes = any(gate.side is Side.DECODER for gate in judged)
-        self._through("Judging the encoder", plan(self.scene.case.stages, [PROJECTED] if decodes else self.judged, ()))
-        if not decodes:
-            return Measured(self.scene, self.gates, self.influences)
-        audio = self.executor.values[PROJECTED][0]
+        self._through("Judging the encoder", [gate for gate in judged if gate.side is Side.ENCODER])
+        if not any(gate.side is Side.DECODER for gate in judged):
+            return Measured(self.scene, self.gates, self.recomputer)
+        audio = self.recomputer.exact_value(self.scene, PROJECTED)
         found = self._feed_the_decoder(audio)
         stepped = [gate for gate in judged if gate.step is not None]
         steps = sorted({gate.step or 0 for gate in stepped} & set(range(len(self.scene.tokens) + 1)))
         for trace in filter(None, (self.traces.stored, self.traces.exact)):
             trace.decode(list(self.scene.tokens), steps)
-        self._through("Judging the decoder", plan(self.scene.case.stages, [HIDDEN], [PROJECTED]))
-        hidden = self.executor.values[HIDDEN]
+        self._through("Judging the decoder", [gate for gate in judged if gate.axis is Axis.POSITION])
         self._measure_logits(stepped, steps, found)
         gates = {name: self.gates[name] for name in self.reader.graph.names if name in self.gates}
         unreadable = PROMPT in self.judged and self.reader.ids_if_sound(PROMPT) is None
-        return Measured(self.scene, gates, self.influences, found, audio, hidden, unreadable)
+        return Measured(self.scene, gates, self.recomputer, found, audio, unreadable)
 
     def _feed_the_decoder(self, audio: Tensor) -> Decoding:
         """Settle the port's prompt and tokens."""
@@ -119,8 +95,6 @@ class _Sweep:
         room = (len(audio) if case.hp.family.streams else case.hp.decoder.positions) - len(prompt)
         self.scene = replace(self.scene, tokens=found.fed[:room])
         self.lengths = Lengths(case, len(audio), self.lengths.progress, found.generated is not None)
-        self.executor.case = case
-        self.executor.give(IDS, self.scene.ids)
         return found
 
     def _positions_dumped(self) -> int:
@@ -128,32 +102,39 @@ class _Sweep:
         first = next((rows for gate in gates if (rows := self.reader.rows_if_sound(gate.name)) is not None), ())
         return len(first)
 
-    def _through(self, label: str, stages: Sequence[Stage]) -> None:
-        for stage in self.executor.run(label, stages):
-            if stage.stack:
-                before, after = (self.executor.values[name][0] for name in (stage.inputs[0], stage.gate))
-                self.influences[stage.gate] = Influence((after - before).norm(dim=1), after.norm(dim=1))
-            if stage.gate in self.judged:
-                self.gates[stage.gate] = self._measure_activation(self.reader.graph[stage.gate], stage)
-                self.scene.anchor(self.executor, stage.gate)
+    def _through(self, label: str, gates: Sequence[Gate]) -> None:
+        with shown(label, len(gates), "gates") as advance:
+            for gate in gates:
+                self.gates[gate.name] = self._measure_activation(gate)
+                advance(1)
 
-    def _measure_activation(self, gate: Gate, stage: Stage) -> Measurement:
-        subject, outputs = Subject((gate,), stage, slice(0, None)), self.executor.values[gate.name]
+    def _measure_activation(self, gate: Gate) -> Measurement:
+        subject = replace(self.scene.whole(gate.name), rows=slice(0, None))
         try:
             found = self.reader.rows(gate.name)
         except Unreadable as fault:
             return Measurement(GateResult(gate.name, Status.FAIL, str(fault), first_row=fault.first_row), subject)
-        full = len(outputs[0])
+        unaided = self.traces.stored[gate.name]
+        full = len(unaided) if self.recomputer.is_in_step(self.scene) else self.recomputer.length(self.scene, subject)
+        anchor = None
         if fit := self.lengths.fit(gate, len(found), full):
             found = found[: full - fit.first]  # any others follow the last known token
             end = fit.first + len(found)
-            subject = Subject((gate,), stage, slice(fit.first, end), fit.first, end / gate.rows_per_token)
-            self.anchors[gate.name] = Anchor(fit.first, len(found), whole=len(found) == full)
+            subject = Subject((gate,), subject.stage, slice(fit.first, end), fit.first, end / gate.rows_per_token)
+            anchor = Anchor(fit.first, len(found), whole=len(found) == full)
         elif self._can_go_on_from(gate, len(found), full):
-            self.anchors[gate.name] = Anchor(0, len(found), whole=True)
-        at = Comparison.of(subject, found, [rows[subject.rows] for rows in outputs])
-        result = self._with_drift(grade(self.scene, subject, gate, at, self.declared), at, gate.name, subject.since)
-        absurd = bool(found.abs().max() > _ABSURD * self.traces.stored[gate.name].abs().max())
+            anchor = Anchor(0, len(found), whole=True)
+        compared = found[:full]
+        drift = _drift(compared, unaided[subject.since :])
+        result = self.recomputer.judge_activation(self.scene, subject, found, unaided, drift)
+        if result.error and drift:
+            result = self._with_quantisation(
+                replace(result, accumulated=drift), gate.name, subject.since, len(compared)
+            )
+        if anchor:
+            self.anchors[gate.name] = anchor
+            self.recomputer.note(subject, anchor, found, drift)
+        absurd = bool(found.abs().max() > _ABSURD * unaided.abs().max())
         return Measurement(result, subject, self._conventions(gate, fit), absurd)
 
     def _conventions(self, gate: Gate, fit: Fit | None) -> tuple[Convention, ...]:
@@ -166,19 +147,13 @@ class _Sweep:
         fewest_tokens = len(case.prompt) + 1 if case.hp.family.streams else 1
         return gate.name != EMBEDDED and fewest_tokens * gate.rows_per_token <= rows <= _LONGEST * full
 
-    def _with_drift(self, result: GateResult, at: Comparison, name: str, first: int) -> GateResult:
-        """Add the distances from the reference's own pass, which are shown and not judged."""
-        rows = slice(first, first + len(at.found))
-        unaided = self.traces.stored[name][rows]
-        if not (result.error and len(unaided)):
-            return result
-        found, agreement = at.found[: len(unaided)], distances.agreement if name == ALL_LOGITS else lambda *_: None
-        result = replace(result, accumulated=distances.distance(found, unaided), logits=agreement(found, unaided))
+    def _with_quantisation(self, result: GateResult, name: str, first: int, count: int) -> GateResult:
+        """Add what the file's types cost, which is shown and not judged."""
         if not self.traces.exact:
             return result
-        exact = self.traces.exact[name][rows]
-        cost = distances.distance(unaided, exact)
-        return replace(result, quantisation=cost, quantised_logits=agreement(unaided, exact))
+        unaided, exact = (trace[name][first : first + count] for trace in (self.traces.stored, self.traces.exact))
+        logits = distances.agreement(unaided, exact) if name == ALL_LOGITS else None
+        return replace(result, quantisation=distances.distance(unaided, exact), quantised_logits=logits)
 
     def _measure_logits(self, gates: list[Gate], steps: list[int], found: Decoding) -> None:
         case, sound = self.scene.case, []
@@ -191,23 +166,29 @@ class _Sweep:
             except Unreadable as fault:
                 result = GateResult(gate.name, Status.FAIL, str(fault))
                 self.gates[gate.name] = Measurement(result, logits_subject(case, [gate]))
-        if not sound:
-            return
-        outputs = self.executor.result([case.head(steps)])
         anchor = self.anchors.get(HIDDEN)
         isolated = anchor.first + anchor.count - len(case.prompt) if anchor else -1
         # The limit comes from the worst of all steps that are as isolated as this one.
         for alike in _split(sound, isolated):
             rows = [steps.index(gate.step or 0) for gate in alike]
-            together = logits_subject(case, alike)
-            at = Comparison.of(together, self.scene.found(together), [logits[rows] for logits in outputs])
+            unaided = self.traces.stored[ALL_LOGITS][rows]
+            at = self.recomputer.compare_logits(self.scene, logits_subject(case, alike), unaided)
             for part in _split(alike, found.sure_steps):
                 subject = logits_subject(case, part)
                 for gate in part:
-                    own = at.row(alike.index(gate))
-                    result = grade(self.scene, subject, gate, own, self.declared)
-                    result = self._with_drift(result, own, ALL_LOGITS, steps.index(gate.step or 0))
+                    n = alike.index(gate)
+                    result = grade(self.scene, subject, gate, at.row(n), self.declared)
+                    if result.error:
+                        pair = at.found[n : n + 1], unaided[n : n + 1]
+                        result = replace(result, accumulated=_drift(*pair), logits=distances.agreement(*pair))
+                        result = self._with_quantisation(result, ALL_LOGITS, rows[n], 1)
                     self.gates[gate.name] = Measurement(result, subject)
+
+
+def _drift(found: Tensor, unaided: Tensor) -> Distance | None:
+    """The distance from the reference's own pass, over the rows that both have."""
+    count = min(len(found), len(unaided))
+    return distances.distance(found[:count], unaided[:count]) if count else None
 
 
 def _split(gates: Sequence[Gate], step: float) -> list[list[Gate]]:

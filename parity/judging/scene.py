@@ -72,6 +72,8 @@ class Comparison:
     imitations: list[Tensor]
     lengths: tuple[int, int]  # the port's and the reference's
     limits: Limits
+    error: Distance
+    isolated: bool = True  # if not, `clean` is from the reference's own pass
 
     @classmethod
     def of(cls, subject: Subject, found: Tensor, outputs: Sequence[Tensor]) -> "Comparison":
@@ -79,19 +81,25 @@ class Comparison:
         count = min(len(found), len(outputs[0]))
         clean, *imitations = (rows[:count] for rows in outputs)
         limits = Limits.derive(clean, imitations, each_row_alone=subject.gate.axis is Axis.STEP)
-        return cls(found[:count], clean, imitations, (len(found), len(outputs[0])), limits)
+        lengths, found = (len(found), len(outputs[0])), found[:count]
+        return cls(found, clean, imitations, lengths, limits, distance(found, clean))
+
+    @classmethod
+    def with_the_trace(cls, found: Tensor, unaided: Tensor, error: Distance) -> "Comparison":
+        return cls(found, unaided, [], (len(found), len(unaided)), Limits.derive(unaided, []), error, isolated=False)
 
     def row(self, n: int) -> "Comparison":
         found, clean, *imitations = (rows[n : n + 1] for rows in (self.found, self.clean, *self.imitations))
-        return Comparison(found, clean, imitations, (1, 1), self.limits)
-
-    @property
-    def error(self) -> Distance:
-        return distance(self.found, self.clean)
+        return Comparison(found, clean, imitations, (1, 1), self.limits, distance(found, clean), self.isolated)
 
     @property
     def holds(self) -> bool:
         return self.lengths[0] == self.lengths[1] and self.limits.allow(self.error)
+
+
+def every(stride: int, rows: Tensor) -> Tensor:
+    """Counted back from the last, since faults of position show in late rows."""
+    return rows[(len(rows) - 1) % stride :: stride]
 
 
 def logits_subject(case: Case, gates: Sequence[Gate]) -> Subject:
@@ -151,14 +159,14 @@ class Scene:
     def _anchored_rows(self, name: str) -> Tensor:
         return self.reader.rows(name)[: self.anchors[name].count]
 
-    def _given(self, name: str) -> Tensor:
+    def given(self, name: str) -> Tensor:
         if name in (SAMPLES, IDS):
             return self.case.padded if name == SAMPLES else self.ids
         return F.pad(self._anchored_rows(name), (0, 0, self.anchors[name].first, 0))
 
     def _run(self, subject: Subject, variations: Sequence[Variation], rows: slice) -> Executor:
         segment = self.segment(subject)
-        executor = Executor(self.case, {name: self._given(name) for name in segment.origin}, variations)
+        executor = Executor(self.case, {name: self.given(name) for name in segment.origin}, variations)
         for stage in executor.run("Replaying", segment.stages, rows, bar=False):
             if stage is not subject.stage:
                 self.anchor(executor, stage.gate)
@@ -169,11 +177,18 @@ class Scene:
         if (anchor := self.anchors.get(name)) and anchor.whole:
             executor.give(name, self._anchored_rows(name))
         elif anchor:
-            executor.overwrite(name, self._anchored_rows(name), anchor.first)
+            executor.values[name] = [self.anchored(name, own) for own in executor.values[name]]
+
+    def anchored(self, name: str, computed: Tensor) -> Tensor:
+        """The port's rows of a gate, among the computed ones where it dumped none."""
+        if not (anchor := self.anchors.get(name)):
+            return computed
+        return torch.cat([computed[: anchor.first], self._anchored_rows(name), computed[anchor.first + anchor.count :]])
 
     def replay(self, subject: Subject, variations: Sequence[Variation], stride: int = 1) -> list[Tensor]:
-        """The subject's rows in each variation."""
-        rows = slice(subject.rows.start, subject.rows.stop, stride)
+        """The subject's rows in each variation; with a `stride`, those that `every` takes."""
+        start, stop = subject.rows.start, subject.rows.stop
+        rows = slice(start + (stop - start - 1) % stride if stride > 1 else start, stop, stride)
         return self._run(subject, variations, rows).values[subject.stage.gate]
 
     def compare(self, subject: Subject, assumed: Assumptions) -> Comparison:

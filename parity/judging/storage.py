@@ -2,13 +2,14 @@
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.presets import AUTO, TypePolicy
 from voxgate.convert.verify import Verification
 from voxgate.files.ggml import TYPES
-from voxgate.files.gguf_file import GgufFile
+from voxgate.files.gguf_file import GgufFile, row_slices
 from voxgate.model.catalog import catalog
 from voxgate.parity.reference.weights import short_name
 from voxgate.support import cache
@@ -26,9 +27,13 @@ class FileStorage:
         self._entries = {short_name(entry.hf): entry for entry in entries if entry.hf}
         self._policy = TypePolicy(AUTO, (), entries)
         self._rounded = verification.rounded if verification else {}
-        self.key = (
-            cache.digest(cache.digest_files([file.path]), sorted(self._rounded)) if file and self._rounded else ""
-        )
+
+    def digest(self, name: str) -> str:
+        entry = self._entries[name]
+        if not self._file or entry.name not in self._rounded:
+            return self.type_of(name)
+        parts = (self._file.packed(entry.name, *rows).data for rows in row_slices(entry.shape))
+        return cache.digest(self.type_of(name), list(map(xxhash.xxh3_128_hexdigest, parts)))
 
     def type_of(self, name: str) -> str:
         entry = self._entries[name]

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
-from voxgate.model.gates import TEXT, TOKENS
+from voxgate.model.gates import HIDDEN, TEXT, TOKENS
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.engines.engine import Candidate
@@ -50,7 +51,21 @@ class TokenJudge:
         self.measured, self.candidate, self.declared = measured, candidate, declared
         self.scene, self.logits = measured.scene, own_logits(measured, candidate)
         self.tokens = self._with_unfed_token(list(measured.decoding.generated or []))
-        self.as_declared = self._view(declared, self._weighed(declared, measured.hidden))
+        self.as_declared = self._without_imitations() or self._with_imitations()
+
+    @cached_property
+    def _exact_hidden(self) -> list[Tensor]:
+        return [self.measured.recomputer.exact_value(self.scene, HIDDEN)]
+
+    def _without_imitations(self) -> _View | None:
+        """No rounding need be known if every token is the reference's best, and they end rightly."""
+        if not self.measured.recomputer.shortcuts:
+            return None
+        view = self._view(self.declared, self._weighed(self.declared, self._exact_hidden))
+        return view if view.ending.status is Status.PASS and not any(choice.lead for choice in view.choices) else None
+
+    def _with_imitations(self) -> _View:
+        return self._view(self.declared, self._weighed(self.declared, self.measured.recomputer.hidden(self.scene)))
 
     @property
     def _weighable(self) -> list[int]:
@@ -65,7 +80,7 @@ class TokenJudge:
         dump, spell = self.candidate.dump, self.scene.case.reference.prompter.text
         if TOKENS in dump or TEXT not in dump or len(tokens) > len(self.scene.tokens):
             return tokens
-        following = weigh(self.scene.case, self.declared, self.measured.hidden, [*tokens, EOS])[-1].likeliest
+        following = weigh(self.scene.case, self.declared, self._exact_hidden, [*tokens, EOS])[-1].likeliest
         options = (tokens, *([*tokens, token] for token in following))
         return next((option for option in options if plain(spell(option)) == plain(dump.text())), tokens)
 

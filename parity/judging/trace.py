@@ -1,7 +1,8 @@
-"""The reference's gates for a clip, cached by content."""
+"""The reference's own pass over a clip: computed as far as it is asked for, and cached stage by stage."""
 
 from collections.abc import Sequence
 from functools import cache as remembered
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,15 +11,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from voxgate.files.dumps import REFERENCE, Dump, DumpWriter
-from voxgate.model.gates import HIDDEN, MEL, PROJECTED
+from voxgate.model.gates import Side
 from voxgate.parity import judging, reference
 from voxgate.parity.judging.executor import Executor, plan
-from voxgate.parity.reference.model import IDS, SAMPLES, WHISPER_STEM, Case
+from voxgate.parity.reference.model import IDS, SAMPLES, Case
 from voxgate.parity.reference.stage import Stage
 from voxgate.support import cache
+from voxgate.support.terminal import progress
 
-_LIBRARIES = ("torch", "transformers", "mistral-common", "numpy", "safetensors", "transcribe-cpp")
+_LIBRARIES = ("torch", "transformers", "mistral-common", "numpy", "transcribe-cpp")
+_ROWS = "rows.npy"
 
 
 @remembered
@@ -27,34 +29,51 @@ def environment_digest() -> str:
     return cache.digest(code, [version(name) for name in _LIBRARIES])
 
 
+def digest_rows(rows: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(rows.cpu().contiguous().numpy().data)
+
+
 class Trace:
-    """The reference's own pass, with nothing from a candidate but the ids that it is fed."""
+    """It takes nothing from a candidate but the ids that it is fed."""
 
-    def __init__(self, case: Case, checkpoint_digest: str) -> None:
+    def __init__(self, case: Case) -> None:
         self.case, self._device = case, case.reference.device
-        storage, heard = case.reference.loader.storage, xxhash.xxh3_128_hexdigest(case.padded.cpu().numpy().data)
-        self._key = cache.digest(environment_digest(), checkpoint_digest, storage and storage.key, self._device, heard)
-        self.reused = True
-        self._dumps = [self._cached(self._key, plan(case.stages, [PROJECTED], ()), {SAMPLES: case.padded})]
-
-    def _cached(self, key: str, stages: Sequence[Stage], given: dict[str, Tensor]) -> Dump:
-        def build(folder: Path) -> None:
-            self.reused = False
-            executor = Executor(self.case, given)
-            with DumpWriter(folder, REFERENCE) as writer:
-                for stage in executor.run("Reference", stages):
-                    if stage.gate != WHISPER_STEM:
-                        writer.append(stage.gate, executor.values[stage.gate][0].cpu().numpy())
-
-        return Dump(cache.entry("reference", key, build))
+        self.reused = True  # so far
+        self._stages = list(case.stages)
+        self._given = {SAMPLES: case.padded}
+        self._steps: Sequence[int] = ()
+        self._keys: dict[str, str] = {}
+        self._folders: dict[str, Path] = {}
 
     def decode(self, tokens: list[int], steps: Sequence[int]) -> None:
-        """Add the decoder's gates when it is fed these tokens after the prompt, and the logits of these steps."""
-        case = self.case
-        stages = plan(case.stages, [HIDDEN], [PROJECTED]) + [case.head(steps)] * bool(steps)
-        given = {IDS: torch.tensor(case.prompt + tokens, device=self._device), PROJECTED: self[PROJECTED]}
-        self._dumps.append(self._cached(cache.digest(self._key, case.prompt, tokens, list(steps)), stages, given))
+        """Feed the decoder these tokens after the prompt, and have the logits be those of these steps."""
+        self._given[IDS] = torch.tensor(self.case.prompt + tokens, device=self._device)
+        self._stages, self._steps = [*self.case.stages, self.case.head(steps)], steps
+        self._keys.clear()
+        self._folders.clear()
+
+    def key(self, gate: str) -> str:
+        """A digest of all that the gate's value depends on: the stage's weights and settings, and its inputs."""
+        if gate in self._given:
+            return digest_rows(self._given[gate])
+        for stage in plan(self._stages, {gate} - self._keys.keys(), self._keys):
+            inputs = [self.key(name) for name in stage.inputs]
+            asked = (self.case.delay, len(self.case.prompt), list(self._steps)) if stage.table else self.case.delay
+            own = self.case.reference.digest(stage), asked if stage.side is Side.DECODER else None
+            self._keys[stage.gate] = cache.digest(environment_digest(), stage.gate, own, inputs)
+        return self._keys[gate]
+
+    def _compute(self, stage: Stage, folder: Path) -> None:
+        self.reused = False
+        (rows,) = Executor(self.case, {name: self[name] for name in stage.inputs}).result([stage])
+        np.save(folder / _ROWS, rows.cpu().contiguous().numpy())
 
     def __getitem__(self, gate: str) -> Tensor:
-        rows = next(dump for dump in self._dumps if gate in dump).read(gate)
-        return torch.from_numpy(np.ascontiguousarray(rows.T) if gate == MEL else rows).to(self._device)
+        if gate in self._given:
+            return self._given[gate]
+        stages = plan(self._stages, {gate} - self._folders.keys(), self._folders)
+        with progress("Reference", len(stages), "stages", bar=False) as advance:
+            for stage in stages:
+                self._folders[stage.gate] = cache.entry("stages", self.key(stage.gate), partial(self._compute, stage))
+                advance(1)
+        return torch.from_numpy(np.load(self._folders[gate] / _ROWS)).to(self._device)

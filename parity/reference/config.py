@@ -4,9 +4,13 @@ from typing import Any
 
 import transformers
 
+from voxgate.model.gates import Side
+from voxgate.parity.reference import masks
+from voxgate.support import cache
 from voxgate.support.hub import CheckpointFiles
 from voxgate.support.settings import Settings
 
+_LABELS = ("_name_or_path", "transformers_version", "dtype", "use_cache")
 _NATIVE_SETTINGS = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
@@ -51,4 +55,17 @@ def load_config(files: CheckpointFiles) -> tuple[Any, Any]:
         classes = transformers.VoxtralRealtimeConfig, transformers.VoxtralRealtimeFeatureExtractor
     else:
         classes = transformers.VoxtralConfig, transformers.WhisperFeatureExtractor
-    return classes[0].from_dict(config, attn_implementation="sdpa"), classes[1].from_dict(frontend)
+    return classes[0].from_dict(config, attn_implementation=masks.IMPLEMENTATION), classes[1].from_dict(frontend)
+
+
+def _without_labels(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in sorted(settings.items()) if key not in _LABELS}
+
+
+def side_settings(config: Any, extractor: Any) -> dict[Side, str]:
+    """A digest of the settings that each side computes by. Saving a model again changes neither."""
+    common = config.to_dict()
+    audio, text = (_without_labels(common.pop(name)) for name in ("audio_config", "text_config"))
+    common = _without_labels(common)
+    encoder = cache.digest(common, audio, _without_labels(extractor.to_dict()))
+    return {Side.ENCODER: encoder, Side.DECODER: cache.digest(common, text)}

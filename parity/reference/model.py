@@ -1,6 +1,7 @@
 """The HF model, taken apart into stages."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -21,11 +22,12 @@ from voxgate.model.hparams import (
     TOKEN_SAMPLES,
     Hyperparameters,
 )
-from voxgate.parity.reference.config import load_config
+from voxgate.parity.reference.config import load_config, side_settings
 from voxgate.parity.reference.prompts import Prompter
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference.stage import Loaded, Stage
 from voxgate.parity.reference.weights import EMBEDDING, HEAD, Loader, Storage, adapted
 from voxgate.request import Request
+from voxgate.support import cache
 from voxgate.support.hub import CheckpointFiles
 
 # Values that flow between stages without being gates.
@@ -126,7 +128,7 @@ class Reference:
         self._realtime = self.config.model_type == "voxtral_realtime"
         self.head = EMBEDDING if self._realtime else HEAD
         self.loader = Loader(files, self.config, device, storage)
-        self.prompter, self._mel = Prompter(files.tekken), _Mel(extractor)
+        self._mel = _Mel(extractor)
         architecture = transformers.VoxtralRealtimeModel if self._realtime else transformers.VoxtralModel
         with torch.device("meta"):
             self._hf = architecture(self.config).eval()
@@ -134,6 +136,26 @@ class Reference:
         self._decoder = _hollow(self._hf.language_model, "norm")
         if self._realtime:
             self._hf.time_embedding = type(self._hf.time_embedding)(self.config.text_config.hidden_size)
+        self._loaded: Loaded | None = None
+        self._settings = side_settings(self.config, extractor)
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.files.tekken)
+
+    def loaded(self, stage: Stage) -> Loaded:
+        """Only the last one stays in memory: a gate's passes follow each other."""
+        if not self._loaded or self._loaded.stage.module is not stage.module:
+            self._loaded = None
+            self._loaded = Loaded(stage, self.loader)
+        self._loaded.stage = stage
+        return self._loaded
+
+    def digest(self, stage: Stage) -> str:
+        """Of the stage's weights and settings."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            weights = list(pool.map(self.loader.digest, stage.weights))
+        return cache.digest(self.device, self._settings[stage.side], weights)
 
     def case(self, samples: np.ndarray, request: Request) -> Case:
         prompt, padded = self.prompter.encode(samples, request)

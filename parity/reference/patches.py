@@ -12,6 +12,7 @@ from transformers.audio_utils import mel_filter_bank
 
 from voxgate.model.gates import Side
 from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE
+from voxgate.parity.reference.masks import Mask
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.stage import Patch, Stage
 from voxgate.parity.reference.weights import pairs_to_halves
@@ -102,14 +103,18 @@ def mask(visible: Callable[[Tensor, Tensor, int], Tensor]) -> MakePatch:
     def make(case: Case, stage: Stage) -> Patch:
         window = stage.stack.window if stage.stack and stage.stack.window else 1 << 40
 
+        def allowed(queries: Tensor, keys: Tensor) -> Tensor:
+            if stage.side is Side.ENCODER:
+                return visible(queries, keys, window)
+            known = keys <= queries.clamp(min=len(case.prompt) - 1)  # no port sees a token that it has yet to generate
+            return visible(queries, keys, window) & known
+
         def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
             at = torch.arange(q.shape[2], device=q.device)
-            allowed = visible(at[:, None], at, window).expand(len(at), -1)
-            if stage.side is Side.DECODER:  # no port can see a token that it has yet to generate
-                allowed = allowed & (at <= at.clamp(min=len(case.prompt) - 1)[:, None])
-            if torch.equal(allowed, (at <= at[:, None]) & (at > at[:, None] - window)):
+            right = Mask(lambda queries, keys: (keys <= queries) & (keys > queries - window), at)
+            if Mask(allowed, at).equals(right, len(at)):
                 return original(q, k, v, **kwargs)  # to the bit, so that it shows as not exercised
-            return original(q, k, v, **kwargs | {"attn_mask": allowed, "is_causal": False})
+            return original(q, k, v, **kwargs | {"attn_mask": Mask(allowed, at), "is_causal": False})
 
         return Patch(calls={F.scaled_dot_product_attention: attend})
 

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.overrides import TorchFunctionMode
 
 from voxgate.model.gates import Side
 from voxgate.model.hparams import Stack
+from voxgate.parity.reference.overrides import Overrides
+from voxgate.parity.reference.savings import LARGE, SomeRows, faster_products
 from voxgate.parity.reference.weights import Loader, adapted
 
 
@@ -27,16 +28,6 @@ class Patch:
     weights: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # returns the ones to replace
     kwargs: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # likewise
     around: Callable[..., Tensor] | None = None  # f(run, *inputs)
-
-
-class _Overrides(TorchFunctionMode):
-    def __init__(self, calls: Mapping[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self.calls = calls
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        override = self.calls.get(func)
-        return override(func, *args, **kwargs or {}) if override else func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +45,10 @@ class Stage:
     block: int | None = None
     table: str | None = None  # the name of its weight, if that is read in slices
 
+    @property
+    def weights(self) -> list[str]:
+        return [self.table] if self.table else [self.prefix + name for name, _ in self.module.named_parameters()]
+
 
 class Loaded:
     """A stage with its weights widened, to be run any number of times and then let go."""
@@ -63,6 +58,7 @@ class Loaded:
         self.tensors = {name: loader.load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
         adapters = ((name, loader.adapter(stage.prefix + name)) for name in self.tensors)
         self.adapters = {name.removesuffix(".weight"): adapter for name, adapter in adapters if adapter}
+        self._is_large = bool(stage.table) or any(tensor.numel() >= LARGE for tensor in self.tensors.values())
 
     def _typed(self, product: Callable[..., Tensor], tensors: dict[str, Tensor]) -> dict[Any, Callable[..., Tensor]]:
         def call(original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -73,7 +69,7 @@ class Loaded:
         return dict.fromkeys((F.linear, F.conv1d), call)
 
     @contextmanager
-    def _patched(self, patches: Sequence[Patch], tensors: dict[str, Tensor]) -> Iterator[None]:
+    def _patched(self, patches: Sequence[Patch], tensors: dict[str, Tensor], rows: SomeRows | None) -> Iterator[None]:
         def apply_adapter(adapter: Any, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             return adapted(adapter, inputs[0], output, layer.bias)
 
@@ -82,6 +78,10 @@ class Loaded:
                 undo.enter_context(
                     self.stage.module.get_submodule(name).register_forward_hook(partial(apply_adapter, adapter))
                 )
+            if self._is_large:
+                undo.enter_context(faster_products())
+            if rows:
+                undo.enter_context(rows.applied_to(self.stage.module))
             for patch in patches:
                 for name, change in patch.attributes.items():
                     for module in (module for module in self.stage.module.modules() if name in vars(module)):
@@ -90,11 +90,12 @@ class Loaded:
             for patch in patches:
                 products = self._typed(patch.product, tensors) if patch.product else {}
                 if calls := {**patch.calls, **products}:
-                    undo.enter_context(_Overrides(calls))
+                    undo.enter_context(Overrides(calls))
             yield
 
     @torch.no_grad()
-    def run(self, inputs: Sequence[Tensor], patches: Sequence[Patch] = ()) -> Tensor:
+    def run(self, inputs: Sequence[Tensor], patches: Sequence[Patch] = (), rows: slice | None = None) -> Tensor:
+        """With `rows`, a block may compute only those."""
         tensors = dict(self.tensors)
         for patch in patches:
             tensors |= patch.weights(tensors) if patch.weights else {}
@@ -108,5 +109,6 @@ class Loaded:
         run = partial(self.stage.call, forward)
         for patch in patches:
             run = partial(patch.around, run) if patch.around else run
-        with self._patched(patches, tensors):
+        sampled = SomeRows(rows, inputs[0]) if rows and rows.step and rows.step > 1 and self.stage.stack else None
+        with self._patched(patches, tensors, sampled):
             return run(*inputs)

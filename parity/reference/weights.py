@@ -2,15 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
+from voxgate.parity.reference.tensors import Stored, index
+from voxgate.support import cache
 from voxgate.support.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
 from voxgate.support.settings import Settings
 
@@ -57,22 +55,11 @@ def pairs_to_halves(rows: Tensor, head_dim: int) -> Tensor:
     return torch.cat([part for head in rows.split(head_dim) for part in (head[0::2], head[1::2])])
 
 
-def _unwrapped(key: str) -> str:
-    return re.sub(r"\b(_orig_mod|module)\.", "", key)
-
-
-def _index(paths: Iterable[Path]) -> dict[str, tuple[Path, str]]:
-    index: dict[str, tuple[Path, str]] = {}
-    for path in paths:
-        with safe_open(path, "np") as file:
-            index |= {_unwrapped(key): (path, key) for key in file.keys()}  # noqa: SIM118
-    return index
-
-
 class Storage(Protocol):
     """How the candidate holds the weights."""
 
-    key: str
+    def digest(self, name: str) -> str:
+        """Of the weight's type and, where they are not the exact ones, its stored values."""
 
     def type_of(self, name: str) -> str: ...
 
@@ -89,21 +76,24 @@ class Loader:
         self._config, self._native, self.device, self.storage = config, files.native, device, storage
         self._realtime = config.model_type == "voxtral_realtime"
         rename = (lambda key: _name_from_native(key, self._realtime)) if files.native else short_name
-        self._homes = {rename(key): home for key, home in _index(files.weights).items()}
+        self._homes = {rename(key): home for key, home in index(files.weights).items()}
         if not self._realtime:
             self._homes.setdefault(HEAD, self._homes[EMBEDDING])
-        self._adapter: dict[str, tuple[Path, str]] = {}
+        self._adapter: dict[str, Stored] = {}
         if files.adapter:
             self._lora = Settings.read(files.adapter / ADAPTER_CONFIG).values
-            self._adapter = {short_name(key): home for key, home in _index([files.adapter / ADAPTER_WEIGHTS]).items()}
+            self._adapter = {short_name(key): home for key, home in index([files.adapter / ADAPTER_WEIGHTS]).items()}
 
-    def _read(self, home: tuple[Path, str], rows: slice = EVERY_ROW) -> Tensor:
-        # Not "pt": that maps the file copy-on-write, which Linux refuses for one that is larger than memory.
-        with safe_open(home[0], "np") as file:
-            stored = file.get_slice(home[1])[rows]
-        is_bf16 = stored.dtype == ml_dtypes.bfloat16
-        tensor = torch.from_numpy(stored.view("int16")).view(torch.bfloat16) if is_bf16 else torch.from_numpy(stored)
-        return tensor.to(self.device, torch.float32)
+    def _read(self, home: Stored, rows: slice = EVERY_ROW) -> Tensor:
+        return home.floats(rows).to(self.device)
+
+    def digest(self, name: str) -> str:
+        """Of all that `load` and `adapter` make this weight from."""
+        layer = name.removesuffix("weight")
+        homes = [self._homes.get(name), *(home for key, home in self._adapter.items() if key.startswith(layer))]
+        lora = self._lora if len(homes) > 1 else None
+        stored = self.storage.digest(name) if self.storage else None
+        return cache.digest([home and home.digest for home in homes], lora, self._native, stored)
 
     def _base(self, name: str, rows: slice) -> Tensor:
         if name in self._adapter:
@@ -127,7 +117,7 @@ class Loader:
             return None
         home = self._adapter[f"{layer}.lora_A.weight"]
         down, up = self._read(home), self._read(self._adapter[f"{layer}.lora_B.weight"], rows)
-        module = _unwrapped(home[1]).removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        module = home.key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
         alphas = (self._lora.get("alpha_pattern") or {}).items()
         alpha = next((a for key, a in alphas if re.search(rf"(^|\.)({key})$", module)), self._lora["lora_alpha"])
         up *= alpha / (math.sqrt(len(down)) if self._lora.get("use_rslora") else len(down))

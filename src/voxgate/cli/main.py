@@ -1,6 +1,7 @@
 """The `voxgate` command. Exit 0: done. 1: a check failed. 2: could not run."""
 
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -65,6 +66,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     log.setLevel(logging.INFO)
     log.propagate = False
     _keep_freed_memory()
+    gc.set_threshold(100_000)  # by default, a fifth of the time to import transformers goes to the collector
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial files are cleared
     try:
         status = voxgate.main(arguments, "voxgate", standalone_mode=False)

@@ -29,6 +29,9 @@ from voxgate.request import Request
 @click.option("--tolerances", type=PATH, metavar="FILE", help="Further bounds for each gate: max_abs and mean_abs.")
 @click.option("--gate", multiple=True, metavar="PATTERN", help="Judge only these gates, such as 'enc.*'. Repeatable.")
 @click.option("--screen/--no-screen", default=True, help="Look for known faults below the rounding noise.")
+@click.option(
+    "--shortcuts/--no-shortcuts", default=True, help="Without them, every gate is isolated and gets its full limit."
+)
 @click.option("--verbose", is_flag=True, help="List every gate, with no runs folded.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON,")
 @click.option("--junit", type=PATH, metavar="FILE", help="as JUnit XML,")

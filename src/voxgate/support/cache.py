@@ -83,6 +83,7 @@ def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     return folder
 
 
+@cache  # once a process
 def _drop_unused(shelf: Path) -> None:
     """Old entries, and those that a killed process left unfinished. A folder without a seal is not ours."""
     for seal in shelf.glob(f"*/{_SEAL}"):
@@ -90,3 +91,4 @@ def _drop_unused(shelf: Path) -> None:
             found = seal.stat()
             if not found.st_size or time.time() - found.st_mtime > KEPT_DAYS * 86400:
                 shutil.rmtree(seal.parent)
+                Path(lock(seal.parent.name).lock_file).unlink()

@@ -1,0 +1,52 @@
+"""Carry some variations along a port's gates, but only when one of them is asked for."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from voxgate.model.gates import PROJECTED
+from voxgate.parity.judging.executor import Executor, Variation, plan
+from voxgate.parity.judging.scene import Scene
+from voxgate.parity.reference.model import ALL_LOGITS, IDS, SAMPLES
+from voxgate.parity.reference.stage import Stage
+
+
+class Follower:
+    """It goes on from where it last stood, or from a later gate that the port dumped whole."""
+
+    def __init__(self, variations: Sequence[Variation]) -> None:
+        self._variations = variations
+        self._held: dict[str, list[Tensor]] = {}  # as computed, before the port's rows replace them
+
+    def outputs(self, scene: Scene, stage: Stage) -> list[Tensor]:
+        """In each variation, what the stage makes of the port's input to it."""
+        if stage.gate in self._held:
+            return self._held[stage.gate]
+        whole = {name for name, anchor in scene.anchors.items() if anchor.whole}
+        known = {SAMPLES, IDS, *whole, *self._held}
+        stages = [*plan(scene.case.stages, set(stage.inputs) - known, known), stage]
+        executor = Executor(scene.case, {}, self._variations)
+        for name in {name for step in stages for name in step.inputs} & known:
+            if name in self._held:
+                executor.values[name] = self._held[name]
+                scene.anchor(executor, name)
+            else:
+                executor.give(name, scene.given(name))
+        for done in executor.run("Recomputing", stages, bar=False):
+            if done.gate != ALL_LOGITS:  # which stands for any steps
+                self._hold(done.gate, executor.values[done.gate])
+            if done is not stage:
+                scene.anchor(executor, done.gate)
+        return executor.values[stage.gate]
+
+    def _hold(self, gate: str, values: list[Tensor]) -> None:
+        audio = {PROJECTED: self._held[PROJECTED]} if PROJECTED in self._held else {}
+        self._held = audio | {gate: values}
+
+    def values(self, scene: Scene, name: str) -> list[Tensor]:
+        """What the next stage reads: the port's rows where it dumped them."""
+        executor = Executor(scene.case, {}, self._variations)
+        if not (name in scene.anchors and scene.anchors[name].whole):
+            executor.values[name] = self.outputs(scene, scene.whole(name).stage)
+        scene.anchor(executor, name)
+        return executor.values[name]
