@@ -61,6 +61,12 @@ class Past:
             torch.cat([cos, cos], 1), torch.cat([-sin, sin], 1), self._mask(start, count) if count > 1 else None
         )
 
+    def rewind(self, count: int) -> None:
+        """Forget the last positions of the last piece."""
+        self.position -= count
+        for cache in self.caches:
+            cache.length -= count
+
     def _mask(self, start: int, count: int) -> Tensor:
         kept = min(start, self.window - 1) if self.window else start
         visible = torch.ones(count, kept + count, dtype=torch.bool, device=self.frequencies.device).tril_(kept)

@@ -1,6 +1,7 @@
 """Voxtral 2507: the audio goes into the prompt in 30 s chunks, then the decoder answers."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE, TOKEN_
 from voxgate.model.vocabulary import AUDIO, BEGIN_AUDIO, BEGIN_INST, BOS, END_INST, EOS, TRANSCRIBE
 from voxgate.request import Request
 from voxgate.runtime.attention import Past
+from voxgate.runtime.decoding import Run
+from voxgate.runtime.drafts import Drafts
 from voxgate.runtime.loudness import Loudness
-from voxgate.runtime.model import Model
+from voxgate.runtime.model import Model, Step
 from voxgate.runtime.text.tokenizer import Tokenizer
 from voxgate.runtime.text.transcript import StopReason, Transcript, cut_short
 from voxgate.support.terminal import progress
@@ -47,7 +50,8 @@ def most_samples(model: Model, request: Request) -> int:
     return max(0, room // _CHUNK_TOKENS * CHUNK_SAMPLES)
 
 
-def _encode(model: Model, samples: np.ndarray, chunks: int) -> Tensor:
+def encode(model: Model, samples: np.ndarray) -> Tensor:
+    chunks = math.ceil(len(samples) / CHUNK_SAMPLES)
     padded = F.pad(torch.tensor(samples, device=model.device), (0, chunks * CHUNK_SAMPLES - len(samples)))
     # Centred windows, less the last one. One mel for the whole clip: its maximum and its windows span the chunks.
     mel = model.enc.mel(F.pad(padded[None], (N_FFT // 2, N_FFT // 2 - HOP), "reflect")[0])
@@ -59,13 +63,14 @@ def _encode(model: Model, samples: np.ndarray, chunks: int) -> Tensor:
     return audio.flatten(0, 1)
 
 
-def _prefill(model: Model, prompt: list[int], audio: Tensor, past: Past) -> Tensor:
+def _prefill(prompt: list[int], audio: Tensor, past: Past, draft: list[int]) -> Run[list[int]]:
     with progress("Reading the prompt", len(prompt), "tokens") as advance:
         for start in range(0, len(prompt), _PREFILL_TOKENS):
-            ids = prompt[start : start + _PREFILL_TOKENS]
-            hidden, audio = model.dec(ids, audio[: ids.count(AUDIO)], past), audio[ids.count(AUDIO) :]
+            ids, is_last = prompt[start : start + _PREFILL_TOKENS], start + _PREFILL_TOKENS >= len(prompt)
+            heard, audio = audio[: ids.count(AUDIO)], audio[ids.count(AUDIO) :]
+            picks = yield Step(past, ids, heard, draft if is_last else (), predicts=is_last)
             advance(len(ids))
-    return hidden
+    return picks
 
 
 def _looping(tokens: list[int]) -> bool:
@@ -74,30 +79,55 @@ def _looping(tokens: list[int]) -> bool:
     return len(recent) == _LOOP_TOKENS and any(recent[period:] == recent[:-period] for period in periods)
 
 
-def _stop_reason(tokens: list[int], request: Request, budget: int, room: int) -> StopReason | None:
+@dataclass(frozen=True)
+class _Limit:
+    max_tokens: int | None
+    budget: int
+    room: int  # in the context
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self.max_tokens or self.budget, self.room)
+
+
+def _stop_reason(tokens: list[int], limit: _Limit) -> StopReason | None:
     if tokens[-1] == EOS:
         return "eos"
-    if len(tokens) >= room:
+    if len(tokens) >= limit.room:
         return "context"
-    if request.max_tokens:
-        return "max_tokens" if len(tokens) >= request.max_tokens else None
+    if limit.max_tokens:
+        return "max_tokens" if len(tokens) >= limit.max_tokens else None
     if _looping(tokens):
         return "repetition"
-    return "budget" if len(tokens) >= budget else None
+    return "budget" if len(tokens) >= limit.budget else None
 
 
-@torch.inference_mode()
-def generate(model: Model, samples: np.ndarray, request: Request) -> Transcript:
+def _decode(model: Model, prompt: list[int], audio: Tensor, limit: _Limit, drafts: Drafts) -> Run[list[int]]:
+    past, tokens = Past(model.hp.decoder, model.device), list[int]()
+
+    def draft() -> list[int]:
+        guesses = drafts.after(tokens, limit.most_tokens - len(tokens) - 1)
+        return guesses[: guesses.index(EOS)] if EOS in guesses else guesses
+
+    picks = yield from _prefill(prompt, audio, past, draft())
+    with progress("Decoding", None, "tokens") as advance:
+        while True:
+            for token in picks:
+                tokens.append(token)
+                if _stop_reason(tokens, limit):
+                    return tokens
+            advance(len(picks))
+            picks = yield Step(past, tokens[-1:], audio[:0], draft())
+
+
+def generate(model: Model, samples: np.ndarray, request: Request, drafts: Drafts) -> Run[Transcript]:
     chunks, seconds = math.ceil(len(samples) / CHUNK_SAMPLES), len(samples) / SAMPLE_RATE
     prompt = prompt_ids(model.tokenizer, request, chunks)
     budget = math.ceil(_TOKENS_A_SECOND * seconds) + (_ANSWER_TOKENS if request.prompt else _SPARE_TOKENS)
-    past = Past(model.hp.decoder, model.device)
-    tokens = [model.dec.pick(_prefill(model, prompt, _encode(model, samples, chunks), past))]
-    no_audio = torch.empty(0, device=model.device)
-    with progress("Decoding", None, "tokens") as advance:
-        while not (stop := _stop_reason(tokens, request, budget, model.hp.decoder.positions - len(prompt))):
-            tokens.append(model.dec.pick(model.dec(tokens[-1:], no_audio, past)))
-            advance(1)
+    limit = _Limit(request.max_tokens, budget, model.hp.decoder.positions - len(prompt))
+    tokens = yield from _decode(model, prompt, encode(model, samples), limit, drafts)
+    stop = _stop_reason(tokens, limit)
+    assert stop
     loudness = Loudness()
     loudness.add(samples)
     text = model.tokenizer.decode(tokens).strip()

@@ -1,5 +1,7 @@
 """The blocks that both families are made of. Activations are [time, width]."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 from voxgate.model.hparams import Stack
 from voxgate.runtime.attention import KVCache, Span, attend
 from voxgate.runtime.weights import Weights
+
+Part = tuple[Span, KVCache]  # of the rows: those of one causal sequence
 
 
 class Linear(nn.Module):
@@ -62,7 +66,7 @@ class SwiGlu(nn.Module):
 
 
 class Attention(nn.Module):
-    """Causal with RoPE when it is given a span and a cache, otherwise over the whole input."""
+    """Causal with RoPE within each part, otherwise over the whole input."""
 
     def __init__(self, weights: Weights, head_dim: int) -> None:
         super().__init__()
@@ -70,12 +74,25 @@ class Attention(nn.Module):
         output = "o" if "o.weight" in weights else "out"
         self.q, self.k, self.v, self.out = (Linear(weights / name) for name in ("q", "k", "v", output))
 
-    def forward(self, x: Tensor, span: Span | None, cache: KVCache | None) -> Tensor:
-        time = x.shape[0]
-        q, k, v = (project(x).view(time, -1, self.head_dim).transpose(0, 1) for project in (self.q, self.k, self.v))
-        if span and cache:
-            q, (k, v) = span.rotate(q), cache.extend(span.rotate(k), v)
-        return self.out(attend(q, k, v, span.mask if span else None).transpose(0, 1).reshape(time, -1))
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.view(len(x), -1, self.head_dim).transpose(0, 1)
+
+    def _mix(self, q: Tensor, k: Tensor, v: Tensor, part: Part | None) -> Tensor:
+        q, k, v = map(self._heads, (q, k, v))
+        mask = None
+        if part:
+            span, cache = part
+            q, mask = span.rotate(q), span.mask
+            k, v = cache.extend(span.rotate(k), v)
+        return attend(q, k, v, mask).transpose(0, 1).flatten(1)
+
+    def forward(self, x: Tensor, parts: Sequence[Part]) -> Tensor:
+        projected = self.q(x), self.k(x), self.v(x)
+        if len(parts) <= 1:
+            return self.out(self._mix(*projected, parts[0] if parts else None))
+        lengths = [len(span.cos) for span, _ in parts]
+        pieces = zip(*(rows.split(lengths) for rows in projected), parts, strict=True)
+        return self.out(torch.cat([self._mix(*piece) for piece in pieces]))
 
 
 class Block(nn.Module):
@@ -88,10 +105,8 @@ class Block(nn.Module):
         if "ada.linear_1.weight" in weights:
             self.ada = Mlp(weights / "ada.linear_1", weights / "ada.linear_2")
 
-    def forward(
-        self, x: Tensor, span: Span | None = None, cache: KVCache | None = None, scale: Tensor | None = None
-    ) -> Tensor:
-        x = x + self.attn(self.norm_attn(x), span, cache)
+    def forward(self, x: Tensor, parts: Sequence[Part] = (), scale: Tensor | None = None) -> Tensor:
+        x = x + self.attn(self.norm_attn(x), parts)
         return x + self.ffn(self.norm_ffn(x) if scale is None else self.norm_ffn(x) * scale)
 
 

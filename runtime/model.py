@@ -1,6 +1,7 @@
 """The model. Its modules are named after the gates, so ordinary forward hooks tap them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ class Encoder(nn.Module):
             x = x + self.positions
         span = past.advance(len(x)) if past else None
         for n, block in enumerate(self.block):
-            x = block(x, span, past.caches[n] if past else None)
+            x = block(x, [(span, past.caches[n])] if past else [])
         return self.norm(x)
 
 
@@ -44,7 +45,8 @@ class Splice(nn.Module):
     """2507: the audio takes the place of its placeholders."""
 
     def forward(self, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
-        return embedded.index_put((ids == AUDIO,), audio) if len(audio) else embedded
+        places = (ids == AUDIO).nonzero().flatten()[: len(audio)]  # one that the model generates stays a token
+        return embedded.index_put((places,), audio) if len(audio) else embedded
 
 
 class Add(nn.Module):
@@ -52,6 +54,18 @@ class Add(nn.Module):
 
     def forward(self, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
         return embedded + audio
+
+
+@dataclass(frozen=True)
+class Step:
+    """One recording's share of a pass through the decoder."""
+
+    past: Past
+    ids: Sequence[int]
+    audio: Tensor
+    draft: Sequence[int] = ()  # guesses at the tokens that follow `ids`
+    predicts: bool = True  # whether any token follows
+    scales: list[Tensor] | None = None  # the same for all steps of a pass
 
 
 class Decoder(nn.Module):
@@ -71,17 +85,23 @@ class Decoder(nn.Module):
         condition = torch.cat([angles.cos(), angles.sin()])[None]
         return [1 + block.get_submodule("ada")(condition) for block in self.block]
 
-    def forward(self, ids: Sequence[int], audio: Tensor, past: Past, scales: list[Tensor] | None = None) -> Tensor:
-        tokens = torch.tensor(ids, device=audio.device)
-        x = self.audio_injected(self.token_emb(tokens), audio, tokens)
-        span = past.advance(len(ids))
-        for n, block in enumerate(self.block):
-            x = block(x, span, past.caches[n], scales[n] if scales else None)
-        return self.out_before_head(x)
+    def _embed(self, step: Step) -> Tensor:
+        tokens = torch.tensor([*step.ids, *step.draft], device=step.audio.device)
+        return self.audio_injected(self.token_emb(tokens), step.audio, tokens)
 
-    def pick(self, hidden: Tensor) -> int:
-        """The greedy choice after the last position."""
-        return int(self.logits_raw(hidden[-1:]).argmax())
+    def forward(self, steps: Sequence[Step]) -> tuple[Tensor, ...]:
+        """What the head reads, for each step."""
+        x, scales = torch.cat([self._embed(step) for step in steps]), steps[0].scales
+        lengths = [len(step.ids) + len(step.draft) for step in steps]
+        spans = [step.past.advance(length) for step, length in zip(steps, lengths, strict=True)]
+        for n, block in enumerate(self.block):
+            parts = [(span, step.past.caches[n]) for span, step in zip(spans, steps, strict=True)]
+            x = block(x, parts, scales[n] if scales else None)
+        return self.out_before_head(x).split(lengths)
+
+    def pick(self, hidden: Tensor) -> list[int]:
+        """The greedy choice after each row."""
+        return self.logits_raw(hidden).argmax(1).tolist()
 
 
 class Model(nn.Module):

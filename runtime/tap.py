@@ -1,7 +1,7 @@
 """Write a run's gates to a dump folder, through forward hooks."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,46 +11,68 @@ from torch import Tensor
 
 from voxgate.files.dumps import RUNTIME, DumpWriter
 from voxgate.model import gates
-from voxgate.runtime.model import Model
+from voxgate.runtime.model import Model, Step
 from voxgate.runtime.text.transcript import Transcript
 
 
 class Tap:
+    """A decoder pass's rows are held until it is known how many of its drafts were right."""
+
     def __init__(self, model: Model, writer: DumpWriter, stream: bool, steps: Collection[int]) -> None:
         self.model, self.writer, self.stream, self.steps = model, writer, stream, steps
-        self.step = 0
-        self._thread = threading.get_ident()  # the hooks also see other threads' runs on this model
+        self._generated = 0
+        self._held: dict[str, np.ndarray] = {}
+        self._step: Step | None = None
+        self._first_position = 0
 
-    def hooks(self) -> Iterator[tuple[str, Callable[..., None]]]:
-        for gate in gates.Graph(self.model.hp):
-            if gate.is_activation:
-                yield gate.name.removesuffix(".out").removesuffix(".in"), partial(self._activation, gate.name)
-        yield gates.LOGITS, self._logits
+    def on_output(self, gate: gates.Gate, module: object, inputs: object, output: Tensor) -> None:
+        if gate.side is gates.Side.ENCODER:
+            self.writer.append(gate.name, output.cpu().numpy())
+        else:
+            self._held[gate.name] = output.cpu().numpy()
 
-    def _activation(self, gate: str, module: object, inputs: object, output: Tensor) -> None:
-        if threading.get_ident() != self._thread:
+    def on_pass(self, module: object, inputs: tuple[Sequence[Step]]) -> None:
+        self._write_held()
+        (self._step,) = inputs[0]
+        self._first_position = self._step.past.position
+
+    def _write_held(self) -> None:
+        if not self._step:
             return
-        if self.model.hp.family.streams or not self.step:  # of 2507, only the prompt
-            self.writer.append(gate, output.cpu().numpy())
-
-    def _logits(self, module: object, inputs: object, output: Tensor) -> None:
-        if threading.get_ident() != self._thread:
-            return
-        if self.step in self.steps:
-            for streamed in {False, self.stream}:
-                self.writer.append(gates.logits_gate(self.step, streamed), output[0].cpu().numpy())
-        self.step += 1
+        held, self._held = self._held, {}
+        kept, known = self._step.past.position - self._first_position, len(self._step.ids)
+        logits = held.pop(gates.LOGITS, np.empty(0))[: kept - known + 1]
+        if self.model.hp.family.streams or not self._generated:  # of 2507, only the prompt
+            for name, rows in held.items():
+                self.writer.append(name, rows[: kept if self.model.hp.family.streams else known])
+        for row in logits:
+            for streamed in {False, self.stream} if self._generated in self.steps else ():
+                self.writer.append(gates.logits_gate(self._generated, streamed), row)
+            self._generated += 1
 
     def record(self, transcript: Transcript) -> None:
+        self._write_held()
         self.writer.append(gates.PROMPT, np.array(transcript.prompt))
         self.writer.append(gates.TOKENS, np.array(transcript.tokens), stop_reason=transcript.stop_reason)
         self.writer.write_text(transcript.text)
 
 
+def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+    """Other threads may run the same model."""
+    thread = threading.get_ident()
+    return lambda *arguments: hook(*arguments) if threading.get_ident() == thread else None
+
+
 @contextmanager
-def tapped(model: Model, folder: Path, stream: bool, steps: Collection[int]) -> Iterator[Tap]:
+def tapped(
+    model: Model, folder: Path, stream: bool, steps: Collection[int], only: Collection[str] | None = None
+) -> Iterator[Tap]:
+    """`only` names the activations to write, if not all."""
     with DumpWriter(folder, RUNTIME) as writer, ExitStack() as hooks:
         tap = Tap(model, writer, stream, steps)
-        for name, hook in tap.hooks():
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
+        hooks.enter_context(model.dec.register_forward_pre_hook(_in_this_thread(tap.on_pass)))
+        for gate in gates.Graph(model.hp):
+            if gate.name == gates.LOGITS or (gate.is_activation and (only is None or gate.name in only)):
+                module = model.get_submodule(gate.name.removesuffix(".out").removesuffix(".in"))
+                hooks.enter_context(module.register_forward_hook(_in_this_thread(partial(tap.on_output, gate))))
         yield tap

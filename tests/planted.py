@@ -51,7 +51,7 @@ def planted_dump(name, folder, *patches, audio=SHORT, request=None, file=None):
     with pytest.MonkeyPatch.context() as patcher:
         for patch in patches:
             patch(model, patcher)
-        runtime.transcribe(model, load_audio(audio), request, dump=folder)
+        runtime.transcribe(model, load_audio(audio), request, dump=folder, draft=None)
     return folder
 
 
@@ -74,7 +74,7 @@ def in_one_piece(patcher):
     def consume(original, stream, samples):
         if stream._positions is None:
             stream._pending = np.concatenate([stream._pending, samples])
-            return ""
+            return None
         return original(stream, samples)
 
     patcher.setattr(realtime, "PIECE_TOKENS", 10_000)
@@ -131,10 +131,10 @@ def floor_from_data(model, patcher):
 
 
 def zero_padded_mel(model, patcher):
-    def generate(original, model, samples, request):
+    def generate(original, model, samples, *rest):
         after_audio = torch.arange(3000)[:, None] >= len(samples) // 160
         wrap(patcher, LogMel, "forward", lambda forward, *args: forward(*args).masked_fill(after_audio, 0))
-        return original(model, samples, request)
+        return original(model, samples, *rest)
 
     wrap(patcher, chunked, "generate", generate)
 
@@ -193,7 +193,7 @@ def picking(rank, from_step=0):
     def patch(model, patcher):
         def pick(hidden):
             picks.append(model.dec.logits_raw(hidden[-1:])[0].topk(rank + 1).indices)
-            return int(picks[-1][rank if len(picks) > from_step else 0])
+            return [int(picks[-1][rank if len(picks) > from_step else 0])]
 
         picks, model.dec.pick = [], pick
 

@@ -108,7 +108,7 @@ def run(plant, arithmetic, kind="auto"):
                 if arithmetic == "ggml":
                     round_like_ggml(model)
                 capped = replace(request, max_tokens=None if model.hp.family.streams else TOKENS_KEPT)
-                runtime.transcribe(model, samples, capped, dump=dump)
+                runtime.transcribe(model, samples, capped, dump=dump, draft=None)
         file = None if kind == "auto" else helpers.gguf(plant.model, kind)
         report = helpers.checked(plant.model, audio, candidate=dump, request=request, arithmetic=arithmetic, gguf=file)
         return Outcome(plant, report, by_engine)

@@ -119,7 +119,7 @@ def test_lost_near_ties_add_up(tmp_path):
         def pick(hidden):
             top = loaded.dec.logits_raw(hidden[-1:])[0].topk(2)
             steps.append(top.values[0] - top.values[1])
-            return int(top.indices[int(len(steps) > 1 and steps[-1] < 0.04)])
+            return [int(top.indices[int(len(steps) > 1 and steps[-1] < 0.04)])]
 
         steps, loaded.dec.pick = [], pick
 
@@ -206,7 +206,7 @@ def test_tokens_get_no_second_pass_where_the_dump_shows_one_pass(tmp_path):
             top = loaded.dec.logits_raw(hidden[-1:])[0].topk(2)
             leads.append(float(top.values[0] - top.values[1]))
             close = [step for step, lead in enumerate(leads) if step > 8 and 0.12 < lead < 0.14]
-            return int(top.indices[int(close == [len(leads) - 1])])
+            return [int(top.indices[int(close == [len(leads) - 1])])]
 
         leads, loaded.dec.pick = [], pick
 

@@ -19,8 +19,10 @@ from voxgate.audio import load_audio, open_audio
 from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import clip_text
 from voxgate.model.vocabulary import STREAMING_PAD
+from voxgate.runtime import batch
 from voxgate.runtime.text.subtitles import subtitles
 from voxgate.runtime.text.transcript import timed_words
+from voxgate.runtime.transcribe import transcribing
 
 RATE = 16000
 CODECS = {
@@ -104,10 +106,10 @@ def test_files_without_a_byte_are_named_and_the_rest_go_on(cli):
 
 
 def test_no_failure_stops_a_batch(cli, monkeypatch):
-    transcribe = runtime.transcribe
-    monkeypatch.setattr(
-        runtime, "transcribe", lambda m, a, *r, **k: 1 / 0 if a.seconds > 9 else transcribe(m, a, *r, **k)
-    )
+    def failing(model, audio, *rest):
+        return 1 / 0 if audio.seconds > 9 else transcribing(model, audio, *rest)
+
+    monkeypatch.setattr(batch, "transcribing", failing)
     result = cli("transcribe", gguf("speaking-2602"), LONG, SHORT)
     assert (result.status, result.out) == (2, f"{SHORT}: {clip_text('short')}\n")
     assert f"Error: {LONG}: ZeroDivisionError" in result.err

@@ -124,7 +124,7 @@ def test_items_fail_for_a_wrong_port(candidate, tmp_path):
         "parity/", f"--vox-model={model('2602')}", f"--vox-audio={SHORT}", port, "-k", "mel or dec.block.0"
     )
     assert done.returncode == 1 and "1 failed, 1 passed" in done.stdout, done.stdout
-    assert ("Is missing" if candidate == "mel only" else "dec-rope-theta") in done.stdout
+    assert ("did not dump it" if candidate == "mel only" else "dec-rope-theta") in done.stdout
 
 
 @pytest.mark.parametrize(("selection", "status"), [("enc.block.1", 1), ("mel or enc.block.1", 1), ("short", 0)])

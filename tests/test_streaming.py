@@ -104,6 +104,6 @@ def test_what_a_stream_holds_is_bounded_by_its_windows():
 
 def test_decoding_goes_on_through_eos(monkeypatch, tmp_path):
     loaded, wanted = runtime.load(gguf("2602")), Dump(dumped("2602", tmp_path)).read("tokens")
-    monkeypatch.setattr(loaded.dec, "pick", lambda hidden: 2)
+    monkeypatch.setattr(loaded.dec, "pick", lambda hidden: [2] * len(hidden))
     found = runtime.transcribe(loaded, load_audio(SHORT))
     assert (found.tokens, found.text, found.stop_reason) == ([2] * len(wanted), "", "end_of_audio")

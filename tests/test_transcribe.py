@@ -188,9 +188,9 @@ def test_a_cut_is_never_silent(cli, monkeypatch):
     assert stop(cli, gguf("2602"), SHORT, "--max-tokens", 5) == ("max_tokens", 5)
     assert stop(cli, with_key("decoder.max_position_embeddings", 390), SHORT) == ("context", 10)
     counter = iter(range(1000, 4000))
-    monkeypatch.setattr("voxgate.runtime.model.Decoder.pick", lambda *_: next(counter))
+    monkeypatch.setattr("voxgate.runtime.model.Decoder.pick", lambda *_: [next(counter)])
     assert [stop(cli, gguf("2507"), clip) for clip in (SHORT, LONG)] == [("budget", 163), ("budget", 890)]
-    monkeypatch.setattr("voxgate.runtime.model.Decoder.pick", lambda *_: 1000 + next(counter) % 7)
+    monkeypatch.setattr("voxgate.runtime.model.Decoder.pick", lambda *_: [1000 + next(counter) % 7])
     assert stop(cli, gguf("2507"), LONG) == ("repetition", 256)
 
 

@@ -11,11 +11,16 @@ from numba import njit, prange
 
 from voxgate.runtime.kernels import formats, panels, simd
 from voxgate.runtime.kernels.formats import LANES
-from voxgate.runtime.kernels.panels import PANEL, ROWS, add_product, aligned_zeros
-from voxgate.runtime.kernels.simd import dot_row, widen_row
+from voxgate.runtime.kernels.panels import ROWS, add_product, aligned_zeros
+from voxgate.runtime.kernels.simd import dots, widen_row
 from voxgate.support.cache import digest, digest_files
 
-_FEW_ROWS = PANEL // 4  # up to here, unpacking the weights again for each row beats a panel that is mostly empty
+# Rows of weights and of inputs whose sums fill the vector registers.
+_TALL, _HEIGHT, _TOKENS = 4, 4 if panels.AVX512 else 1, 4
+_dots_with_one, _dots_with_few = dots(_TALL, 1), dots(_HEIGHT, _TOKENS)
+_FEW_ROWS = (
+    16 if panels.AVX512 else 8
+)  # up to here, unpacking the weights again beats a panel
 _TILE_ROWS, _TILE_COLUMNS = 16 * ROWS, 256  # of widened weights, which stay in a core's own cache
 _ONE_CALLER = threading.Lock()  # with two, numba's default thread pool on macOS aborts the process
 _CODE = digest_files(map(Path, (__file__, formats.__file__, panels.__file__, simd.__file__)))
@@ -32,31 +37,43 @@ def _compiled(kernel: Callable[..., None], dtype: np.dtype) -> Callable[..., Non
     return njit(parallel=True, cache=True, nogil=True)(own)
 
 
+def _multiply_one(blocks: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
+    for group in prange((len(blocks) + _TALL - 1) // _TALL):
+        first = group * _TALL
+        found = _dots_with_one(blocks[first:], x)
+        for row in range(min(_TALL, len(blocks) - first)):
+            out[0, first + row] = found[row]
+
+
 def _multiply_few(blocks: np.ndarray, x: np.ndarray, out: np.ndarray) -> None:
-    for row in prange(len(blocks)):
-        for token in range(len(x)):
-            out[token, row] = dot_row(blocks[row], x[token])
+    for group in prange((len(blocks) + _HEIGHT - 1) // _HEIGHT):
+        first = group * _HEIGHT
+        for start in range(0, len(x), _TOKENS):
+            found = _dots_with_few(blocks[first:], x[start:])
+            for token in range(_TOKENS):
+                for row in range(min(_HEIGHT, len(blocks) - first)):
+                    out[start + token, first + row] = found[token * _HEIGHT + row]
 
 
 def _pack(x: np.ndarray, packed: np.ndarray) -> None:
-    for n in prange(len(packed)):
-        inputs = x[n * PANEL : (n + 1) * PANEL]
-        for start in range(0, x.shape[1], LANES):
-            target = packed[n, start : start + LANES]
-            for lane in range(PANEL):
-                line = inputs[min(lane, len(inputs) - 1), start:]
-                for column in range(LANES):
-                    target[column, lane] = line[column]
+    count, columns, lanes = packed.shape
+    for part in prange(count * columns // LANES):
+        n, start = part // (columns // LANES), part % (columns // LANES) * LANES
+        target = packed[n, start : start + LANES]
+        for lane in range(lanes):
+            line = x[min(n * lanes + lane, len(x) - 1), start:]
+            for column in range(LANES):
+                target[column, lane] = line[column]
 
 
 def _multiply_many(blocks: np.ndarray, packed: np.ndarray, out: np.ndarray) -> None:
-    count, columns, _ = packed.shape
+    count, columns, lanes = packed.shape
     block = columns // blocks.shape[1]
     for group in prange((len(blocks) + _TILE_ROWS - 1) // _TILE_ROWS):
         first = group * _TILE_ROWS
         rows = blocks[first : first + _TILE_ROWS]
         tile = aligned_zeros(len(rows), _TILE_COLUMNS)
-        sums = aligned_zeros(count * len(rows), PANEL).reshape(count, len(rows), PANEL)
+        sums = aligned_zeros(count * len(rows), lanes).reshape(count, len(rows), lanes)
         for start in range(0, columns, _TILE_COLUMNS):
             stop = start + _TILE_COLUMNS
             for row in range(len(rows)):
@@ -64,19 +81,22 @@ def _multiply_many(blocks: np.ndarray, packed: np.ndarray, out: np.ndarray) -> N
             for n in range(count):
                 add_product(tile, packed[n, start:stop], sums[n])
         for token in range(len(out)):
-            target, found, lane = out[token, first:], sums[token // PANEL], token % PANEL
+            target, found, lane = out[token, first:], sums[token // lanes], token % lanes
             for row in range(len(rows)):
                 target[row] = found[row, lane]
 
 
 def multiply(blocks: np.ndarray, x: np.ndarray) -> np.ndarray:
     """x @ weights.T, for contiguous rows whose length divides by LANES."""
+    count = len(x)
+    if 1 < count <= _FEW_ROWS:
+        x = np.pad(x, ((0, -count % _TOKENS), (0, 0)))
     out = np.empty((len(x), len(blocks)), np.float32)
     with _ONE_CALLER:
-        if len(x) <= _FEW_ROWS:
-            _compiled(_multiply_few, blocks.dtype)(blocks, x, out)
+        if count <= _FEW_ROWS:
+            _compiled(_multiply_one if count == 1 else _multiply_few, blocks.dtype)(blocks, x, out)
         else:
             packed = panels.empty_panels(*x.shape)
             _compiled(_pack, x.dtype)(x, packed)
             _compiled(_multiply_many, blocks.dtype)(blocks, packed, out)
-    return out
+    return out[:count]

@@ -4,7 +4,7 @@ LLVM does not vectorise the quantised layouts well from scalar loops, so the vec
 """
 
 from collections.abc import Iterator
-from functools import partialmethod, reduce
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from numba.extending import intrinsic
 from voxgate.files.ggml import TYPES, TensorType
 from voxgate.runtime.kernels.formats import LANES, UNPACK
 
-_PREFETCH_BYTES = 4096
 _FLOAT, _BYTE, _SHORT, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
+_LONG = ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 
 
@@ -87,50 +87,78 @@ class _Block:
         else:
             yield from (lanes.value for lanes in UNPACK[kind](self))
 
-    def prefetch(self, size: int) -> None:
+    def prefetch(self, size: int, ahead: Any) -> None:
         """The processor's own prefetcher stops at every page of a mapped file."""
         signature = ir.FunctionType(ir.VoidType(), [self.bytes.type, _INT, _INT, _INT])
         prefetch = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        for offset in range(_PREFETCH_BYTES, _PREFETCH_BYTES + size, 64):
-            self.builder.call(prefetch, [self.builder.gep(self.bytes, [_INT(offset)]), _INT(0), _INT(3), _INT(1)])
+        later = self.builder.gep(self.bytes, [ahead])
+        for offset in range(0, size, 64):
+            self.builder.call(prefetch, [self.builder.gep(later, [_INT(offset)]), _INT(0), _INT(2), _INT(1)])
 
 
-def _walk(context: Any, builder: Any, signature: Any, arguments: Any) -> Iterator[tuple[Any, Any]]:
-    """Emit a loop over a row's blocks, and yield each vector of weights with the address of the matching floats."""
-    blocks, floats = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 1))
-    record = signature.args[0].dtype
+def _walk(builder: Any, record: Any, rows: list[Any], count: Any, ahead: Any) -> Iterator[tuple[Any, Any]]:
+    """Emit a loop over `count` blocks of each row. Yield the next vector of weights of each, and its index."""
     kind = TYPES[next(iter(record.fields))]
-    vectors = builder.bitcast(floats.data, _VECTOR.as_pointer())
-    with cgutils.for_range(builder, blocks.nitems) as loop:
-        block = _Block(builder, builder.gep(blocks.data, [loop.index]))
-        block.prefetch(record.size)
-        first = builder.gep(vectors, [builder.mul(loop.index, loop.index.type(kind.block_weights // LANES or 1))])
-        for n, weights in enumerate(block.weights(kind.name)):
-            yield weights, builder.gep(first, [_INT(n)])
+    with cgutils.for_range(builder, count) as loop:
+        blocks = [_Block(builder, builder.gep(row, [loop.index])) for row in rows]
+        for block in blocks:
+            block.prefetch(record.size, ahead)
+        first = builder.mul(loop.index, _LONG(kind.block_weights // LANES or 1))
+        for n, weights in enumerate(zip(*(block.weights(kind.name) for block in blocks), strict=True)):
+            yield weights, builder.add(first, _LONG(n))
+
+
+def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """The first two arguments."""
+    return [context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 1)]
 
 
 @intrinsic
 def widen_row(_: Any, blocks: Any, out: Any) -> Any:
+    """Also fetches as many blocks again, which the next tile of this row will need."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        for weights, address in _walk(context, builder, signature, arguments):
-            builder.store(weights, address, align=4)
+        (blocks, out), record = _arrays(context, builder, signature, arguments), signature.args[0].dtype
+        vectors, ahead = builder.bitcast(out.data, _VECTOR.as_pointer()), builder.mul(blocks.nitems, _LONG(record.size))
+        for (weights,), at in _walk(builder, record, [blocks.data], blocks.nitems, ahead):
+            builder.store(weights, builder.gep(vectors, [at]), align=4)
 
     return types.void(blocks, out), generate
 
 
-@intrinsic
-def dot_row(_: Any, blocks: Any, x: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        # Four sums take turns, which hides the latency of a multiply-add.
-        sums = [cgutils.alloca_once_value(builder, _VECTOR([0.0] * LANES)) for _ in range(4)]
-        for weights, address in _walk(context, builder, signature, arguments):
-            oldest, *others = map(builder.load, sums)
-            product = builder.fmul(weights, builder.load(address, align=4), flags=["contract"])
-            for total, slot in zip([*others, builder.fadd(oldest, product, flags=["contract"])], sums, strict=True):
-                builder.store(total, slot)
-        add_lanes = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_FLOAT, [_FLOAT, _VECTOR]), f"llvm.vector.reduce.fadd.v{LANES}f32"
-        )
-        return builder.call(add_lanes, [_FLOAT(0), reduce(builder.fadd, map(builder.load, sums))], fastmath=["reassoc"])
+def _sum_of_lanes(builder: Any, vector: Any) -> Any:
+    signature = ir.FunctionType(_FLOAT, [_FLOAT, _VECTOR])
+    add = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.fadd.v{LANES}f32")
+    return builder.call(add, [_FLOAT(0), vector], fastmath=["reassoc"])
 
-    return types.float32(blocks, x), generate
+
+def dots(height: int, tokens: int) -> Any:
+    """An intrinsic for the products of the first `height` rows of weights with the first `tokens` inputs.
+
+    It returns them by input, then by row. If there are fewer rows, the last is read again.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (blocks, x), record = _arrays(context, builder, signature, arguments), signature.args[0].dtype
+        present, count = cgutils.unpack_tuple(builder, blocks.shape)
+        last = builder.sub(present, _LONG(1))
+        numbers = [builder.select(builder.icmp_signed("<", _LONG(n), last), _LONG(n), last) for n in range(height)]
+        rows = [builder.gep(blocks.data, [builder.mul(number, count)]) for number in numbers]
+        columns = builder.extract_value(x.shape, 1)
+        starts = (builder.gep(x.data, [builder.mul(columns, _LONG(token))]) for token in range(tokens))
+        inputs = [builder.bitcast(start, _VECTOR.as_pointer()) for start in starts]
+        sums = [[cgutils.alloca_once_value(builder, _VECTOR([0.0] * LANES)) for _ in rows] for _ in inputs]
+        for weights, at in _walk(builder, record, rows, count, builder.mul(count, _LONG(height * record.size))):
+            for vectors, totals in zip(inputs, sums, strict=True):
+                values = builder.load(builder.gep(vectors, [at]), align=4)
+                for row, total in zip(weights, totals, strict=True):
+                    product = builder.fmul(row, values, flags=["contract"])
+                    builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+        found = [_sum_of_lanes(builder, builder.load(total)) for totals in sums for total in totals]
+        return context.make_tuple(builder, signature.return_type, found)
+
+    @intrinsic
+    def products(_: Any, blocks: Any, x: Any) -> Any:
+        return types.UniTuple(types.float32, height * tokens)(blocks, x), generate
+
+    return products

@@ -28,6 +28,7 @@ class Audio:
         self._track = Track(container, track, source.size if source.seekable() else None)
         self._track_was_chosen = track is not None
         self.seconds = self._track.stated_seconds
+        self.guessed_seconds = container.duration and container.duration / av.time_base  # may be far off
         self._gaps: list[Gap] = []
         self._channel_energy = self._mix_energy = 0.0
         self._ended = False

@@ -29,13 +29,13 @@ class _LiveLine:
     """Prints text as it comes, to the same effect as printing it all, stripped, at the end."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._held, self.started = label, "", False
+        self.label, self._held, self.started = label, "", False
 
     def add(self, text: str) -> None:
         text = self._held + text if self.started else text.lstrip()
         self._held = text[len(text.rstrip()) :]
         if text.strip():
-            _show(("" if self.started else self._label) + text.rstrip())
+            _show(("" if self.started else self.label) + text.rstrip())
             self.started = True
 
 
@@ -74,29 +74,38 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
     request.validate(model.hp)
     if form in ("srt", "vtt") and not model.hp.family.streams:
         raise VoxgateError("A 2507 model has no timestamps. Use --format text or json, or a Realtime model.")
-    status = 0
-    for file in audio:
-        started, label = time.monotonic(), f"{one_line(file)}: " if len(audio) > 1 else ""
-        live = _LiveLine(label)
-        on_text = live.add if request.stream and form == "text" else None
+    started, status, heard = time.monotonic(), 0, []
+    lines = [_LiveLine(f"{one_line(file)}: " if len(audio) > 1 else "") for file in audio]
+
+    def singly(file: str, line: _LiveLine) -> "Transcript | VoxgateError":
+        on_text = line.add if request.stream and form == "text" else None
         try:
-            with open_audio(file, **reading) as heard:
-                transcript = runtime.transcribe(model, heard, request, on_text=on_text, dump=dump)
+            with open_audio(file, **reading) as opened:
+                return runtime.transcribe(model, opened, request, on_text=on_text, dump=dump)
         except Exception as error:
             if len(audio) == 1:
                 raise
-            _show("\n" * live.started)
-            log.error("Error: %s", error if isinstance(error, VoxgateError) else f"{file}: {could_not_run(error)}")
+            return error if isinstance(error, VoxgateError) else VoxgateError(f"{file}: {could_not_run(error)}")
+
+    batched = len(audio) > 1 and not request.stream
+    results = runtime.transcribe_many(model, audio, request, **reading) if batched else map(singly, audio, lines)
+    for file, line, result in zip(audio, lines, results, strict=True):
+        if isinstance(result, VoxgateError):
+            _show("\n" * line.started)
+            log.error("Error: %s", result)
             status = 2
             continue
-        _show("\n" if live.started else _render(transcript, file, form, label) + "\n")
-        _log(transcript, file, time.monotonic() - started)
+        _show("\n" if line.started else _render(result, file, form, line.label) + "\n")
+        for warning in result.warnings:
+            log.warning("%s: %s", file, warning)
+        heard.append((result.seconds, len(result.tokens)))
+    if heard:
+        _log_speed(heard, time.monotonic() - started)
     return status
 
 
-def _log(transcript: "Transcript", file: str, elapsed: float) -> None:
-    for warning in transcript.warnings:
-        log.warning("%s: %s", file, warning)
-    seconds, tokens = transcript.seconds, len(transcript.tokens)
-    speed = f"{seconds / elapsed:.2f} times real time"
-    log.info("%s: %.1f s of audio and %d tokens in %.1f s, %s", file, seconds, tokens, elapsed, speed)
+def _log_speed(heard: list[tuple[float, int]], elapsed: float) -> None:
+    seconds, tokens = map(sum, zip(*heard, strict=True))
+    log.info(
+        "%.1f s of audio and %d tokens in %.1f s, %.2f times real time", seconds, tokens, elapsed, seconds / elapsed
+    )

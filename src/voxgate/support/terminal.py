@@ -1,9 +1,11 @@
 """Notices and progress on stderr. Both follow the `voxgate` logger, so the library is quiet by default."""
 
 import logging
+import math
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ log = logging.getLogger("voxgate")
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _SECONDS_BETWEEN_LINES = 10
+_BAR = threading.Lock()  # held while one shows; work within it or beside it shows nothing
 
 
 def printable(text: str) -> str:
@@ -44,7 +47,7 @@ def progress(label: str, total: float | None, unit: str, bar: bool = True) -> It
 
     def advance(amount: float) -> str:
         nonlocal done
-        done += amount
+        done = min(done + amount, total or math.inf)
         share = f"{done:.0f} of {total:.0f}" if total else f"{done:.0f}"
         return f"{share} {unit}, {done / max(time.monotonic() - started, 1e-3):.1f} a second"
 
@@ -55,16 +58,19 @@ def progress(label: str, total: float | None, unit: str, bar: bool = True) -> It
             last_line = time.monotonic()
             log.info("%s: %s", label, status)
 
-    if not (bar and log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
-        yield as_line
+    if not (bar and log.isEnabledFor(logging.INFO) and sys.stderr.isatty()) or _BAR.locked():
+        yield as_line if not _BAR.locked() else lambda amount: None
         return
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
     name, state = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[state]}"))
-    with Progress(
-        name, BarColumn(), state, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as shown:
+    with (
+        _BAR,
+        Progress(
+            name, BarColumn(), state, console=Console(stderr=True), transient=True, redirect_stdout=False
+        ) as shown,
+    ):
         task = shown.add_task(printable(label), total=total, state="")
         yield lambda amount: shown.update(task, advance=amount, state=advance(amount))

@@ -1,0 +1,53 @@
+"""The one way to decode. A pass reads the weights once, for any number of recordings and of drafted positions."""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from voxgate.runtime.model import Model, Step
+
+T = TypeVar("T")
+Run = Generator[Step, list[int], T]  # asks for one step after another, is sent its tokens, and returns a T
+
+
+def _verified(step: Step, picks: list[int]) -> list[int]:
+    """The picks up to the first that the draft missed. The positions after it were fed a wrong token."""
+    right = next((n for n, guess in enumerate(step.draft) if guess != picks[n]), len(step.draft))
+    step.past.rewind(len(step.draft) - right)
+    return picks[: right + 1]
+
+
+def advance(model: Model, steps: Sequence[Step]) -> list[list[int]]:
+    """For each step, the tokens that plain greedy decoding would have given."""
+    counts = [len(step.draft) + 1 if step.predicts else 0 for step in steps]
+    hidden = model.dec(steps)
+    read = torch.cat([rows[len(rows) - count :] for rows, count in zip(hidden, counts, strict=True)])
+    picks = iter(model.dec.pick(read) if len(read) else ())
+    return [_verified(step, [next(picks) for _ in range(count)]) for step, count in zip(steps, counts, strict=True)]
+
+
+@torch.inference_mode()
+def together(model: Model, runs: Sequence[Run[T]]) -> Iterator[T | Exception]:
+    """Each run's result or error, in order, as soon as it and those before it have ended."""
+    replies: dict[int, list[int] | None] = dict.fromkeys(range(len(runs)))
+    ended: dict[int, T | Exception] = {}
+    for turn in range(len(runs)):
+        while turn not in ended:
+            steps = {}
+            for n, reply in replies.items():
+                try:
+                    steps[n] = next(runs[n]) if reply is None else runs[n].send(reply)
+                except StopIteration as end:
+                    ended[n] = end.value
+                except Exception as error:
+                    ended[n] = error
+            replies = dict(zip(steps, advance(model, list(steps.values())), strict=True)) if steps else {}
+        yield ended.pop(turn)
+
+
+def alone(model: Model, run: Run[T]) -> T:
+    (result,) = together(model, [run])
+    if isinstance(result, Exception):
+        raise result
+    return result
