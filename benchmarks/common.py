@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+ROOT = Path(__file__).parent.parent
 VOXGATE = [sys.executable, "-m", "voxgate"]
 
 
@@ -22,15 +23,17 @@ class Run:
     output: str
 
 
-def measure(*command, env=None):
+def measure(*command, env=None, cwd=None, status=0):
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        child = subprocess.Popen([*map(str, command)], stdout=output, stderr=errors, env=os.environ | (env or {}))
-        _, status, usage = os.wait4(child.pid, 0)
+        child = subprocess.Popen(
+            [*map(str, command)], stdout=output, stderr=errors, cwd=cwd, env=os.environ | (env or {})
+        )
+        _, ended, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - started
         output.seek(0)
         errors.seek(0)
-        if status:
+        if os.waitstatus_to_exitcode(ended) != status:
             sys.exit(f"{command} failed:\n{output.read()[-3000:]}{errors.read()[-3000:]}")
         return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output.read())
 
@@ -51,6 +54,25 @@ def fixture(name, work):
         voxgate("fixture", name, work / name)
         os.sync()
     return work / name
+
+
+def converted(name, kind, work):
+    gguf = work / f"{name}-{kind}.gguf"
+    if not gguf.exists():
+        voxgate("convert", fixture(name, work), "--type", kind, "-o", gguf)
+    os.sync()
+    warm(gguf)
+    return gguf
+
+
+@contextmanager
+def snapshot(work):
+    """A checkout of the commit in $BEFORE; by default the last whose check ran every stage for every gate."""
+    commit = os.environ.get("BEFORE", "3446ada")
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, folder], check=True)
+        subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
+        yield Path(folder)
 
 
 def clip(seconds, work):
@@ -82,6 +104,6 @@ def benchmark(description, *parts):
     sys.stdout.reconfigure(line_buffering=True)
     print(f"{platform.machine()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as scratch:
-        work = options.work or Path(scratch)
+        work = (options.work or Path(scratch)).absolute()
         work.mkdir(parents=True, exist_ok=True)
-        yield work, options.parts or parts, options.audio or clip(11, work)
+        yield work, options.parts or parts, (options.audio or clip(11, work)).absolute()

@@ -2,7 +2,6 @@
 
 import json
 import mmap
-import os
 import shutil
 import struct
 import sys
@@ -11,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.common import benchmark, fixture, measure, voxgate, warm
+from benchmarks.common import benchmark, converted, measure, voxgate
 from voxgate.audio import load_audio
 
 TOKENS, ROUNDS = 32, 2
@@ -96,15 +95,6 @@ def fastest(*runs):
     """Of each. They take turns, so that a slow spell of the machine meets them alike."""
     rounds = [[run() for run in runs] for _ in range(ROUNDS)]
     return [min(results, key=lambda result: result.seconds) for results in zip(*rounds, strict=True)]
-
-
-def converted(name, kind, work):
-    gguf = work / f"{name}-{kind}.gguf"
-    if not gguf.exists():
-        voxgate("convert", fixture(name, work), "--type", kind, "-o", gguf)
-    os.sync()
-    warm(gguf)
-    return gguf
 
 
 def floor_seconds(gguf, limits, frames, prompt, steps):

@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -156,7 +156,10 @@ def _check_tensors(file: GgufFile, entries: list[Entry], checkpoint: Checkpoint 
             sums[:] = 0
 
 
-def verify_file(file: GgufFile, checkpoint: Checkpoint | None = None) -> Verification:
+def verify_file(
+    file: GgufFile, checkpoint: Checkpoint | None = None, gates: Collection[str] | None = None
+) -> Verification:
+    """With `gates`, only the values of the tensors that feed those are read."""
     transcribe_cpp.require_voxtral(file)
     result = Verification(tensors=len(file.tensors))
     if checkpoint:
@@ -175,5 +178,7 @@ def verify_file(file: GgufFile, checkpoint: Checkpoint | None = None) -> Verific
     result.findings += structure
     result.runnable = not structure
     if result.runnable:
-        _check_tensors(file, catalog(hp), checkpoint, result)
+        _check_tensors(
+            file, [entry for entry in catalog(hp) if gates is None or entry.gate in gates], checkpoint, result
+        )
     return result

@@ -1,7 +1,7 @@
 """`voxgate check`: prove the file, run the candidate, and judge every gate."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import filter as matching
 from pathlib import Path
@@ -22,7 +22,7 @@ from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model.gates import DEFAULT_STEPS, HIDDEN, Graph, Side
 from voxgate.model.hparams import CHUNK_SAMPLES, FRAMES_PER_TOKEN, TOKEN_SAMPLES
 from voxgate.parity.arithmetic import Arithmetic
-from voxgate.parity.engines.bundled import BundledRuntime
+from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.engines.engine import Candidate, Engine, Job
 from voxgate.parity.engines.folder import DumpFolder
 from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
@@ -45,22 +45,26 @@ from voxgate.support import cache
 from voxgate.support.devices import prepare_device
 from voxgate.support.terminal import log
 
-MAX_SECONDS = 900  # the reference's masks grow with the square of the length; the widest window takes 655 s
+MAX_SECONDS = 900  # enough to cross the widest window, which takes 655 s
 _LOSSY = 1e-5  # a tensor's relative error, above which the cost of its type is reported
-_ENGINES: dict[str, Engine] = {"runtime": BundledRuntime(), "transcribe-cpp": TranscribeCpp()}
+_ENGINES: dict[str, Engine] = {"runtime": RUNTIME, "transcribe-cpp": TranscribeCpp()}
 
 
-def check(options: Options) -> Report:
-    """Compare a port with the reference. Raises `VoxgateError` only if that could not be done."""
+def check(options: Options, focus: Collection[str] = ()) -> Report:
+    """Compare a port with the reference. Raises `VoxgateError` only if that could not be done.
+
+    With a `focus`, it stops once those gates are judged, and its verdict says nothing of the others.
+    """
     options.validate()
     for pattern in options.allow:
         if not matching(FAULTS, pattern):
             raise VoxgateError(f"--allow {pattern} matches no fault's id, such as stem-gelu-tanh or 'padding-*'.")
     prepare_device(options.request.device)
+    options.prepare()
     paths = [Path(path) for path in options.audio] or [clip_path(name) for name in CLIPS]
     clips = [(path.name, load_audio(path, MAX_SECONDS)) for path in paths]
     folder = DumpFolder(Dump(Path(options.candidate))) if options.candidate else None
-    return _Check(options, api.open_checkpoint(options.source, options.build), folder).run(clips)
+    return _Check(options, api.open_checkpoint(options.source, options.build), folder, focus).run(clips)
 
 
 def _converted(checkpoint: Checkpoint, build: api.Build) -> Path:
@@ -77,14 +81,16 @@ def _converted(checkpoint: Checkpoint, build: api.Build) -> Path:
 
 
 class _Check:
-    def __init__(self, options: Options, checkpoint: Checkpoint, folder: DumpFolder | None) -> None:
+    def __init__(
+        self, options: Options, checkpoint: Checkpoint, folder: DumpFolder | None, focus: Collection[str]
+    ) -> None:
         self.options, self.checkpoint, self.hp = options, checkpoint, checkpoint.hp
         options.request.validate(self.hp)
         self.engine = folder or _ENGINES[options.engine]
         cap = None if folder or self.hp.family.streams else options.request.max_tokens
         steps = range(cap) if cap else DEFAULT_STEPS
         self.graph = Graph(self.hp, self.hp.family.streams, {*steps, *(folder.steps if folder else ())})
-        self.selection = Selection(self.graph, options.gate, steps)
+        self.selection = Selection(self.graph, options.gate, steps, focus)
         self.selection.validate()
         self.tolerances = Tolerances(Path(options.tolerances), self.graph.names) if options.tolerances else None
         self.gguf = Path(options.gguf) if options.gguf else None
@@ -93,7 +99,7 @@ class _Check:
 
     def run(self, clips: list[tuple[str, np.ndarray]]) -> Report:
         file = GgufFile(self.gguf) if self.gguf else None
-        verification = verify_file(file, self.checkpoint) if file else Verification()
+        verification = verify_file(file, self.checkpoint, self.selection.needed) if file else Verification()
         report = replace(
             self.options.report(),
             order=tuple(self.graph.names),
@@ -116,9 +122,8 @@ class _Check:
             with tempfile.TemporaryDirectory(prefix="voxgate-") as folder:
                 log.info("Checking %s on %s", report.candidate, name)
                 try:
-                    candidate = self.engine.run(
-                        Job(self.hp, samples, request, self.gguf, self.selection.steps), Path(folder)
-                    )
+                    job = Job(self.hp, samples, request, self.gguf, self.selection.steps, self.selection.gates)
+                    candidate = self.engine.run(job, Path(folder))
                 except VoxgateError as error:
                     if not report.findings:
                         raise
@@ -159,7 +164,7 @@ class _Check:
         traces = Traces(Trace(case), exact_trace)
         judged = [gate for gate in self.selection.expected(dump, case.streamed) if gate in dump]
         judge = Judge(candidate, reader, judged, Assumptions(arithmetic), traces, self.options.shortcuts)
-        judgement = judge.run(self.options.screen)
+        judgement = judge.run(self.options.screen, self.selection.focus)
         clip = replace(conclude(name, judgement, self.options.allow, findings), reference_reused=traces.stored.reused)
         return self.selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
 

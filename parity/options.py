@@ -9,6 +9,7 @@ from voxgate.api import Build
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import TEXT_FILE
 from voxgate.parity.arithmetic import Arithmetic
+from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.report.result import Report
 from voxgate.request import Request
 
@@ -62,6 +63,11 @@ class Options:
             raise VoxgateError("--engine runs a port and --candidate reads its dump. Give one of them.")
         if self.candidate and len(self.audio) != 1:
             raise VoxgateError("--candidate needs exactly one --audio: the clip that the port heard.")
+
+    def prepare(self) -> None:
+        """Have the runtime start up while the check does."""
+        if self.engine == "runtime" and not self.candidate:
+            RUNTIME.prepare()
 
     def command(self) -> str:
         return shlex.join(["voxgate", "check", str(self.source), *_flags(self)])

@@ -1,11 +1,12 @@
 """Which gates a check judges, and which it must miss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import TEXT, TOKENS, Graph, logits_gate
+from voxgate.model.gates import TEXT, TOKENS, Gate, Graph, Side, logits_gate
 from voxgate.parity.report.result import ClipResult, Fault, GateResult, Status
 
 
@@ -14,6 +15,21 @@ class Selection:
     graph: Graph
     patterns: Sequence[str]  # from --gate; without any, all gates
     steps: Sequence[int]  # whose logits a port is expected to dump
+    focus: Collection[str] = ()  # if any: only these gates matter, and so those that they follow from
+
+    @cached_property
+    def gates(self) -> list[Gate]:
+        """Those that may be judged."""
+        chosen = [gate for gate in self.graph if any(map(gate.matches, self.patterns or ["*"]))]
+        behind = {*self.focus, *(name for gate in self.focus for name in self.graph.ancestors(gate))}
+        return [gate for gate in chosen if gate.name in behind or not self.focus]
+
+    @property
+    def needed(self) -> set[str] | None:
+        """The gates whose weights bear on the verdict, if not all do. Any of the decoder's may need its tokens."""
+        if any(gate.side is Side.DECODER for gate in self.gates):
+            return None
+        return {name for gate in self.gates for name in (gate.name, *self.graph.ancestors(gate.name))}
 
     def validate(self) -> None:
         for pattern in self.patterns:
@@ -31,11 +47,14 @@ class Selection:
         for pattern in self.patterns or ["*"]:
             matching = set(self.graph.matching(pattern))
             selected |= matching & usual or matching
+        selected &= {gate.name for gate in self.gates}
         if TEXT in selected and TOKENS in dump:  # the text is held against them, so they cannot go unjudged
             selected.add(TOKENS)
         return [name for name in self.graph.names if name in selected]
 
     def _missing(self, clip: ClipResult, dump: Dump, streamed: bool) -> Iterator[Fault]:
+        if self.focus:
+            return
         if not self.patterns and (required := logits_gate(0, streamed)) not in dump:
             message = "Is missing, so nothing shows the port right from end to end. For a part of it, use --gate."
             yield Fault(required, message, audio=clip.audio)

@@ -14,9 +14,7 @@ from voxgate import api
 from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model import gates
-from voxgate.parity.check import check
 from voxgate.parity.options import Options
-from voxgate.parity.report.data import verdict_text
 from voxgate.parity.report.result import Status
 from voxgate.request import Request
 from voxgate.support import cache
@@ -63,10 +61,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize(("options", "gate"), items)
 
 
-def _outcomes(options: Options) -> dict[str, tuple[str, str]]:
+def _outcomes(options: Options, selected: Collection[str]) -> dict[str, tuple[str, str]]:
     """By gate. The empty name covers those that were not compared."""
+    options.prepare()
+    from voxgate.parity.check import check  # seconds, which listing the items need not take
+    from voxgate.parity.report.data import verdict_text
+
     try:
-        report = check(options)
+        report = check(options, () if VERDICT in selected else selected)
     except (VoxgateError, OSError) as error:
         return {"": (Status.FAIL, printable(f"Could not run: {error}"))}
     verdict = (Status.PASS if report.passed else Status.FAIL, verdict_text(report))
@@ -79,10 +81,14 @@ def _outcomes(options: Options) -> dict[str, tuple[str, str]]:
     return outcomes | at_fault | {"": (Status.ABSENT, "the port did not dump it") if report.passed else verdict}
 
 
+def _selected(options: Options, session: pytest.Session) -> list[str]:
+    cells = (getattr(item, "callspec", None) for item in session.items)
+    return [cell.params["gate"] for cell in cells if cell and cell.params.get("options") == options]
+
+
 def _was_asked_for(gate: str, options: Options, compared: Collection[str], request: pytest.FixtureRequest) -> bool:
     """Whether to skip this gate would let a selection pass that compared nothing, or one of its words."""
-    cells = (getattr(item, "callspec", None) for item in request.session.items)
-    selected = [cell.params["gate"] for cell in cells if cell and cell.params.get("options") == options]
+    selected = _selected(options, request.session)
     words = [word for word in re.findall(r"[^\s()]+", request.config.option.keyword.lower()) if word in gate]
     unanswered = [word for word in words if not any(word in name for name in compared)]
     return bool(set(unanswered) - {"and", "or", "not"}) or not set(selected) & set(compared)
@@ -101,7 +107,7 @@ def test_gate(options: Options, gate: str, shared: Path, request: pytest.Fixture
     stored = shared / f"{cache.digest(options)}.json"
     with cache.lock(str(stored)):
         if not stored.exists():
-            stored.write_text(json.dumps(_outcomes(options)))
+            stored.write_text(json.dumps(_outcomes(options, _selected(options, request.session))))
     outcomes = json.loads(stored.read_text())
     status, message = outcomes.get(gate, outcomes[""])
     if status == Status.ABSENT and not _was_asked_for(gate, options, outcomes, request):

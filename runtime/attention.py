@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.model.hparams import Stack
+from voxgate.runtime.kernels import products
 
 
 class KVCache:
@@ -77,6 +78,8 @@ class Past:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     heads, time, size = queries.shape
+    if mask is None and queries.is_cpu and time > 1 and keys.shape == queries.shape:
+        return torch.from_numpy(products.attend_unmasked(queries.numpy(), keys.numpy(), values.numpy()))
     if time == 1:  # the queries that share a KV head go as one run, which reads the cache once
         queries = queries.view(len(keys), -1, size)
     mixed = F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, enable_gqa=True)

@@ -12,8 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.helpers import relative
 from voxgate.files import ggml
 from voxgate.runtime import weights
+from voxgate.runtime.attention import attend
 from voxgate.runtime.kernels.formats import widen_with_torch
 
 
@@ -49,6 +51,16 @@ def test_a_matrix_of_several_tiles(columns, name="BF16"):
     torch.testing.assert_close(
         weights.Matrix(packed, kind, (9000, columns), "cpu").multiply(x), wanted.float(), atol=2e-4, rtol=0
     )
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 3), st.integers(2, 300), st.sampled_from([5, 24, 64]), st.sampled_from([0.1, 1, 8]))
+def test_unmasked_attention(heads, time, size, spread):
+    q, k, v = (spread * torch.randn(3, time, heads, size, generator=torch.Generator().manual_seed(time))).transpose(
+        1, 2
+    )
+    wanted = (q.double() @ k.double().mT / size**0.5).softmax(-1) @ v.double()
+    assert relative(attend(q, k, v, None), wanted) < 1e-6 * max(spread, 1)
 
 
 def test_no_two_variants_share_a_cache_file(tmp_path):

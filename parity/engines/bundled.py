@@ -1,23 +1,103 @@
-"""voxgate's own runtime as the port."""
+"""voxgate's own runtime as the port. It runs in a child, so that its memory and its crashes are not the judge's."""
 
-import gc
-from dataclasses import replace
+import atexit
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from voxgate import runtime
+from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
+from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
 from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job
+from voxgate.support.terminal import log
+
+
+class _Child:
+    """Serves one job after another, since it takes seconds to start. It holds no model between them."""
+
+    def __init__(self) -> None:
+        self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", f"{__name__}_worker"]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, text=True
+        )
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+    def run(self, orders: dict[str, Any]) -> None:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps(orders), file=self.process.stdin, flush=True)
+        for reply in map(json.loads, self.process.stdout):
+            if "progress" in reply:
+                log.info("%s", reply["progress"])
+            elif reply["error"]:
+                raise VoxgateError(reply["error"])
+            else:
+                return
+        status = self.process.wait()
+        self._errors.seek(0)
+        last = self._errors.read().strip().rpartition("\n")[2] or "If the system killed it, it ran out of memory."
+        raise VoxgateError(f"The runtime stopped with exit status {status}. {last}")
+
+
+def _blocks_up_to(gate: Gate) -> int | None:
+    """How many of its side's blocks must run for this gate. None is all."""
+    if gate.block is not None:
+        return gate.block + 1
+    return None if gate.name in (ENCODED, PROJECTED, HIDDEN) else 0
+
+
+def _extent(job: Job) -> dict[str, Any]:
+    """How far the runtime must go for the wanted gates."""
+    last = job.gates[-1] if job.gates else None
+    if last is None or (last.axis in (Axis.STEP, Axis.SYMBOL) and last.name != PROMPT):
+        return {}
+    only = {"only": [gate.name for gate in job.gates], "steps": []}
+    if all(gate.side is Side.ENCODER for gate in job.gates):
+        return only | {"decodes": False, "encoder_blocks": _blocks_up_to(last)}
+    if job.hp.family.streams:  # each position is fed the token before it, which takes the whole model
+        return only
+    return only | {"decoder_blocks": _blocks_up_to(last) if last.side is Side.DECODER else 0, "max_tokens": 1}
 
 
 class BundledRuntime:
+    def __init__(self) -> None:
+        self._child: _Child | None = None
+        self._one_job = threading.RLock()
+
+    def prepare(self) -> _Child:
+        """Start the child, if it is not running."""
+        with self._one_job:
+            if not self._child or self._child.process.poll() is not None:
+                self._child = _Child()
+            return self._child
+
     def run(self, job: Job, folder: Path) -> Candidate:
         assert job.gguf
-        cap, notes = job.request.max_tokens, []
+        cap, notes, extent = job.request.max_tokens, [], _extent(job)
         if job.hp.family.streams and cap:
             notes.append("--max-tokens was set aside: a Realtime model is compared at every position.")
-        request = replace(job.request, max_tokens=None if job.hp.family.streams else cap or DECODED_TOKENS)
-        runtime.transcribe(
-            runtime.load(job.gguf, request.device), job.samples, request, dump=folder, dump_steps=job.steps
-        )
-        gc.collect()  # unmap its weights before the reference reads its own
+        cap = None if job.hp.family.streams else extent.pop("max_tokens", cap or DECODED_TOKENS)
+        request = replace(job.request, max_tokens=cap)
+        job.samples.tofile(samples := folder / ".samples")
+        paths = {"gguf": job.gguf, "samples": samples, "folder": folder}
+        orders = {name: str(path.absolute()) for name, path in paths.items()}
+        with self._one_job:
+            child = self.prepare()
+            try:
+                child.run({**orders, "request": asdict(request), "steps": list(job.steps), **extent})
+            except BaseException:  # it may be amid the job
+                child.stop()
+                raise
         return Candidate(Dump(folder), request, arithmetic_origin="the runtime's own", notes=tuple(notes))
+
+
+RUNTIME = BundledRuntime()

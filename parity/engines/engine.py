@@ -1,6 +1,6 @@
 """What every engine is given, and what it hands to the judge."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from voxgate.files.dumps import Dump
+from voxgate.model.gates import Gate
 from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.arithmetic import Arithmetic
 from voxgate.request import Request
@@ -22,6 +23,7 @@ class Job:
     request: Request
     gguf: Path | None = None
     steps: Collection[int] = ()  # whose logits are wanted
+    gates: Sequence[Gate] = ()  # in order, if only some will be judged: an engine may stop after them
 
 
 @dataclass(frozen=True)

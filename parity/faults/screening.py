@@ -34,17 +34,22 @@ def _assumed(diagnosis: Diagnosis, gate: str) -> Assumptions:
     return replace(diagnosis.explained[gate], arithmetic=diagnosis.known.arithmetic)
 
 
-def _samples(measured: Measured, diagnosis: Diagnosis, sketch: bool) -> list[Sample]:
-    """Evidence from each gate that is isolated well enough, and can settle an open question."""
-    scene, blocks_screened = measured.scene, Counter[Side]()
-    samples: list[Sample] = []
+def screened(measured: Measured, diagnosis: Diagnosis) -> Iterator[Subject]:
+    """Those that hold, and are isolated well enough."""
+    blocks_screened = Counter[Side]()
     for subject in measured.subjects:
-        blocks = scene.segment(subject).blocks
+        blocks = measured.scene.segment(subject).blocks
         if subject.gate.name not in diagnosis.explained or len(blocks) > 1 or blame.spoilers(measured, subject, ()):
             continue
         blocks_screened.update(block.side for block in blocks)
-        if blocks and blocks_screened[blocks[0].side] > _SCREENED_BLOCKS:
-            continue
+        if not blocks or blocks_screened[blocks[0].side] <= _SCREENED_BLOCKS:
+            yield subject
+
+
+def _samples(measured: Measured, diagnosis: Diagnosis, sketch: bool) -> list[Sample]:
+    """Evidence from each gate that can settle an open question."""
+    scene, samples = measured.scene, list[Sample]()
+    for subject in screened(measured, diagnosis):
         assumed, tried = _assumed(diagnosis, subject.gate.name), {form for sample in samples for form in sample.tried}
         forms = applicable(scene, subject, assumed)
         if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in _OPEN]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from voxgate.model.gates import PROMPT, TEXT, TOKENS, Side
 from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults.diagnosis import Diagnosis, diagnose
-from voxgate.parity.faults.screening import screen
+from voxgate.parity.faults.screening import screen, screened
 from voxgate.parity.judging import blame, decoding
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
@@ -38,9 +38,11 @@ class Judge:
     traces: Traces
     shortcuts: bool
 
-    def run(self, screening: bool) -> Judgement:
+    def run(self, screening: bool, focus: Collection[str] = ()) -> Judgement:
         measured, tokens = self._measure()
         diagnosis = diagnose(measured, self.declared)
+        if focus:  # no other gate's result can change
+            screening &= any(gate.name in focus for subject in screened(measured, diagnosis) for gate in subject.gates)
         found = screen(measured, diagnosis) if screening else None
         outcomes = {
             name: replace(outcome, conventions=(*measured.gates[name].conventions, *outcome.conventions))

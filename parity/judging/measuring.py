@@ -134,7 +134,7 @@ class _Sweep:
         if anchor:
             self.anchors[gate.name] = anchor
             self.recomputer.note(subject, anchor, found, drift)
-        absurd = bool(found.abs().max() > _ABSURD * unaided.abs().max())
+        absurd = _largest(found) > _ABSURD * _largest(unaided)
         return Measurement(result, subject, self._conventions(gate, fit), absurd)
 
     def _conventions(self, gate: Gate, fit: Fit | None) -> tuple[Convention, ...]:
@@ -183,6 +183,11 @@ class _Sweep:
                         result = replace(result, accumulated=_drift(*pair), logits=distances.agreement(*pair))
                         result = self._with_quantisation(result, ALL_LOGITS, rows[n], 1)
                     self.gates[gate.name] = Measurement(result, subject)
+
+
+def _largest(rows: Tensor) -> float:
+    least, most = rows.aminmax()
+    return float(max(-least, most))
 
 
 def _drift(found: Tensor, unaided: Tensor) -> Distance | None:

@@ -9,7 +9,7 @@ from types import FunctionType
 import numpy as np
 from numba import njit, prange
 
-from voxgate.runtime.kernels import formats, panels, simd
+from voxgate.runtime.kernels import attention, formats, panels, simd
 from voxgate.runtime.kernels.formats import LANES
 from voxgate.runtime.kernels.panels import ROWS, add_product, aligned_zeros
 from voxgate.runtime.kernels.simd import dots, widen_row
@@ -18,12 +18,10 @@ from voxgate.support.cache import digest, digest_files
 # Rows of weights and of inputs whose sums fill the vector registers.
 _TALL, _HEIGHT, _TOKENS = 4, 4 if panels.AVX512 else 1, 4
 _dots_with_one, _dots_with_few = dots(_TALL, 1), dots(_HEIGHT, _TOKENS)
-_FEW_ROWS = (
-    16 if panels.AVX512 else 8
-)  # up to here, unpacking the weights again beats a panel
+_FEW_ROWS = 16 if panels.AVX512 else 8  # up to here, unpacking the weights again beats a panel
 _TILE_ROWS, _TILE_COLUMNS = 16 * ROWS, 256  # of widened weights, which stay in a core's own cache
 _ONE_CALLER = threading.Lock()  # with two, numba's default thread pool on macOS aborts the process
-_CODE = digest_files(map(Path, (__file__, formats.__file__, panels.__file__, simd.__file__)))
+_CODE = digest_files(map(Path, (__file__, attention.__file__, formats.__file__, panels.__file__, simd.__file__)))
 
 
 @cache
@@ -89,8 +87,8 @@ def _multiply_many(blocks: np.ndarray, packed: np.ndarray, out: np.ndarray) -> N
 def multiply(blocks: np.ndarray, x: np.ndarray) -> np.ndarray:
     """x @ weights.T, for contiguous rows whose length divides by LANES."""
     count = len(x)
-    if 1 < count <= _FEW_ROWS:
-        x = np.pad(x, ((0, -count % _TOKENS), (0, 0)))
+    if 1 < count <= _FEW_ROWS and count % _TOKENS:
+        x = np.concatenate([x, np.zeros((-count % _TOKENS, x.shape[1]), np.float32)])
     out = np.empty((len(x), len(blocks)), np.float32)
     with _ONE_CALLER:
         if count <= _FEW_ROWS:
@@ -100,3 +98,12 @@ def multiply(blocks: np.ndarray, x: np.ndarray) -> np.ndarray:
             _compiled(_pack, x.dtype)(x, packed)
             _compiled(_multiply_many, blocks.dtype)(blocks, packed, out)
     return out[:count]
+
+
+def attend_unmasked(queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each position of each head sees all of them. All are [heads, time, head size]."""
+    heads, time, size = queries.shape
+    out = np.empty((time, heads, size), np.float32).swapaxes(0, 1)  # as the next layer reads it
+    with _ONE_CALLER:
+        _compiled(attention.attend_unmasked, out.dtype)(queries, keys, values, out)
+    return out

@@ -1,11 +1,8 @@
 """The `voxgate` command. Exit 0: done. 1: a check failed. 2: could not run."""
 
-import ctypes
-import gc
 import io
 import logging
 import os
-import platform
 import signal
 import sys
 from typing import NoReturn
@@ -15,6 +12,7 @@ import click
 from voxgate import __version__
 from voxgate.cli import files, parity, transcribe
 from voxgate.errors import could_not_run
+from voxgate.support.process import tune
 from voxgate.support.terminal import log, one_line, write
 
 
@@ -51,22 +49,13 @@ def _message(error: Exception) -> str:
     return could_not_run(error)
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands each large activation back to the kernel, and faulting it in again costs a tenth of a run."""
-    if platform.libc_ver()[0] == "glibc":
-        mmap_threshold, trim_threshold = -3, -1
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
-
-
 def main(arguments: list[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # a legacy code page cannot hold every transcript
     log.handlers[:] = [_Stderr()]
     log.setLevel(logging.INFO)
     log.propagate = False
-    _keep_freed_memory()
-    gc.set_threshold(100_000)  # by default, a fifth of the time to import transformers goes to the collector
+    tune()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial files are cleared
     try:
         status = voxgate.main(arguments, "voxgate", standalone_mode=False)

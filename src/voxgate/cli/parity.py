@@ -40,13 +40,15 @@ from voxgate.request import Request
 def check(verbose: bool, **given: Any) -> int:
     """Compare a port with the Hugging Face reference at every gate."""
     from voxgate.api import Build
-    from voxgate.parity.check import check
     from voxgate.parity.options import Options
-    from voxgate.parity.report import text
-    from voxgate.parity.report.files import FORMATS, ReportFiles
 
-    paths = {name: path for name in FORMATS if (path := given.pop(name))}
+    paths = {name: path for name in ("json", "junit", "markdown", "html") if (path := given.pop(name))}
     options = Options(build=take(Build, given), request=take(Request, given), **given)
+    options.prepare()
+    from voxgate.parity.check import check
+    from voxgate.parity.report import text
+    from voxgate.parity.report.files import ReportFiles
+
     files = ReportFiles(paths, options.inputs())
     # Fail before the long run, and leave no earlier verdict behind if it is killed.
     files.write(replace(options.report(), error="The check did not finish."), streams_too=False)

@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from voxgate.support.settings import Settings
 FORMAT_VERSION = 1
 REFERENCE, RUNTIME = "voxgate-reference", "voxgate-runtime"
 TEXT_FILE = "text.txt"
+_BUFFER_BYTES = 1 << 16  # for each gate; a stream brings a few rows at a time
 _SAVED_BF16 = np.dtype("V2")  # NumPy has no name for it
 
 
@@ -107,6 +109,7 @@ class DumpWriter:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.writer, self._earlier = folder, writer, Dump(folder)
         self._sidecars: dict[str, dict[str, Any]] = {}
+        self._unwritten = defaultdict[str, bytes](bytes)
         self._text: str | None = None
         self._clear()
 
@@ -140,8 +143,13 @@ class DumpWriter:
             self._partial(gate).unlink(missing_ok=True)
             self._sidecars[gate] = {"shape": [0, *rows.shape[1:]], **notes}
         self._sidecars[gate]["shape"][0] += len(rows)
+        self._unwritten[gate] += np.ascontiguousarray(rows, "<f4").tobytes()
+        if len(self._unwritten[gate]) > _BUFFER_BYTES:
+            self._flush(gate)
+
+    def _flush(self, gate: str) -> None:
         with self._partial(gate).open("ab") as file:
-            file.write(np.ascontiguousarray(rows, "<f4").data)
+            file.write(self._unwritten.pop(gate, b""))
 
     def write_text(self, text: str) -> None:
         self._text = text
@@ -158,6 +166,8 @@ class DumpWriter:
                 self._partial(gate).unlink(missing_ok=True)
 
     def _finish(self) -> None:
+        for gate in self._sidecars:
+            self._flush(gate)
         if MEL in self._sidecars:
             path, shape = self._partial(MEL), self._sidecars[MEL]["shape"]
             np.fromfile(path, "<f4").reshape(shape).T.copy().tofile(path)

@@ -1,0 +1,14 @@
+"""Settings for a process that is voxgate's own. The library leaves its caller's alone."""
+
+import ctypes
+import gc
+import platform
+
+
+def tune() -> None:
+    gc.set_threshold(100_000)  # by default, a fifth of the time to import transformers goes to the collector
+    # glibc hands each large activation back to the kernel, and faulting it in again costs a tenth of a run.
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
