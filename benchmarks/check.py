@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import ROOT, VOXGATE, benchmark, clip, converted, fixture, measure, snapshot, warm
+from benchmarks.convert import WIDE
 
 # The peak of this process alone: the parent's count would take in the port's too.
 OWN_PEAK = """
@@ -18,13 +19,6 @@ atexit.register(lambda: print("peak", resource.getrusage(resource.RUSAGE_SELF).r
 runpy.run_module("voxgate", run_name="__main__")
 """
 ONE_GATE = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "parity/", "-k", "enc.block.16"]
-WIDEST = """
-import sys, dataclasses as d, pathlib
-from voxgate.fixtures import build, shapes, weights
-hp = shapes.with_depth(shapes.SHAPES["full-2507"], 2, 3)
-hp = d.replace(hp, decoder=d.replace(hp.decoder, width=5120, ffn=32768))
-build.write_checkpoint(hp, pathlib.Path(sys.argv[1]), weights.random(0))
-"""
 
 
 @dataclass
@@ -56,12 +50,11 @@ def row(label, run, peer, seconds):
     print(f"{label}: {run.seconds:.1f} s, {run.seconds / seconds:.2f} times {peer} ({seconds:.1f} s)")
 
 
-def nudged(dump):
+def nudge(dump):
     """Another port's dump: right, but with no byte in common."""
     for path in dump.glob("*.f32"):
         if path.stem not in ("tokens", "prompt.ids", "dec.token_emb"):
             np.nextafter(np.fromfile(path, np.float32), np.float32(0)).tofile(path)
-    return dump
 
 
 def full_size(bench, family):
@@ -78,9 +71,15 @@ def full_size(bench, family):
         warm(*weights, gguf)
         cold = bench.run(cache, *bench.check(source, "--gguf", gguf, "--audio", audio))
         row(f"{name}, the runtime, cold ({own_gigabytes(cold):.1f} GB)", cold, "R + H", r + h)
-        warm(*weights)
-        again = bench.run(cache, *bench.check(source, "--candidate", nudged(dump), "--audio", audio))
-        row(f"{name}, a new dump, with the reference cached", again, "H", h)
+        judging = source, "--candidate", dump, "--audio", audio
+        for label, more in (
+            ("with --gguf", ["--gguf", gguf]),
+            ("cold", []),
+            ("the reference cached", []),
+        ):
+            nudge(dump)
+            warm(*weights, *more[1:])
+            row(f"{name}, a new dump, {label}", bench.run(cache, *bench.check(*judging, *more)), "H", h)
     warm(*weights)
     gate = bench.cold(*ONE_GATE, f"--vox-model={source}", f"--vox-candidate={dump}", f"--vox-audio={audio}")
     row(f"{name}, pytest -k enc.block.16 on it, cold", gate, "H", h)
@@ -111,7 +110,7 @@ def defaults(bench):
 
 def widths(bench):
     with tempfile.TemporaryDirectory(dir=bench.work) as folder:
-        measure(sys.executable, "-c", WIDEST, folder)
+        measure(sys.executable, "-c", WIDE, folder)
         run = bench.cold(*bench.check(folder, "--audio", bench.audio))
     print(f"the 24B's widths, 2 + 3 blocks: {own_gigabytes(run):.1f} GB")
 

@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,16 @@ class Outcome:
     plant: Plant
     report: Report
     by_engine: bool
+    other_ways: tuple[Report, ...] = ()  # from a warm cache, and without shortcuts
+
+    @property
+    def depends_on_the_way(self):
+        def findings(report):
+            return report.verdict, [
+                (fault.gate, fault.suspects, fault.value, fault.first_row) for fault in report.faults
+            ]
+
+        return any(findings(report) != findings(self.report) for report in self.other_ways)
 
     @property
     def ids(self):
@@ -80,6 +91,8 @@ class Outcome:
         return self.report.passed and any(self.report.screened.get(id) is Screened.CANNOT_TELL for id in self.ids)
 
     def __str__(self):
+        if self.depends_on_the_way:
+            return "DEPENDS ON THE WAY"
         if self.report.passed:
             return "undecidable" if self.undecidable else "MISSED"
         if self.misnamed:
@@ -90,7 +103,7 @@ class Outcome:
         )
 
 
-def run(plant, arithmetic, kind="auto"):
+def run(plant, arithmetic, kind="auto", every_way=False):
     with tempfile.TemporaryDirectory() as scratch:
         folder, gguf, request = Path(scratch), helpers.gguf(plant.model, kind), plant.request
         audio, samples = _audio(plant, folder)
@@ -110,15 +123,22 @@ def run(plant, arithmetic, kind="auto"):
                 capped = replace(request, max_tokens=None if model.hp.family.streams else TOKENS_KEPT)
                 runtime.transcribe(model, samples, capped, dump=dump, draft=None)
         file = None if kind == "auto" else helpers.gguf(plant.model, kind)
-        report = helpers.checked(plant.model, audio, candidate=dump, request=request, arithmetic=arithmetic, gguf=file)
-        return Outcome(plant, report, by_engine)
+        options = {"candidate": dump, "request": request, "arithmetic": arithmetic, "gguf": file}
+        check = partial(helpers.checked, helpers.model(plant.model), audio, **options)
+        if not every_way:
+            return Outcome(plant, check(), by_engine)
+        with pytest.MonkeyPatch.context() as patcher:
+            patcher.setenv("VOXGATE_CACHE", str(folder / "cache"))
+            return Outcome(plant, check(), by_engine, (check(), check(shortcuts=False)))
 
 
 def main(words):
+    judge = partial(run, every_way="--every-way" in words)
+    words = [word for word in words if word != "--every-way"]
     print("| Planted fault | First gate | float32 | ggml rounding |\n|---|---|---|---|")
     rows = []
     for plant in (plant for plant in PLANTS if not words or any(word in plant.label for word in words)):
-        rows.append((run(plant, "f32"), run(plant, "ggml")))
+        rows.append((judge(plant, "f32"), judge(plant, "ggml")))
         print(f"| {plant.label} | `{plant.gate}` | {rows[-1][0]} | {rows[-1][1]} |", flush=True)
     exact, rounded = zip(*rows, strict=True)
     nameable = sum(bool(outcome.ids) for outcome in exact)
@@ -137,7 +157,7 @@ def main(words):
         and sum(outcome.named for outcome in exact) >= 0.95 * nameable
         and sum(not outcome.report.passed for outcome in rounded) >= 0.9 * len(rows)
         and all(outcome.undecidable for outcome in rounded if outcome.report.passed)
-        and not any(outcome.misnamed for outcome in (*exact, *rounded))
+        and not any(outcome.misnamed or outcome.depends_on_the_way for outcome in (*exact, *rounded))
     )
 
 

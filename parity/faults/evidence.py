@@ -17,15 +17,13 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
 from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.scene import Scene, Subject, every
-from voxgate.parity.reference.model import ALL_LOGITS
-from voxgate.parity.reference.stage import Patch
 from voxgate.parity.report.result import Screened
 
 _FLOAT32_NOISE = 1e-7
 _SMALLEST_SIGNATURE = 3e-7  # one unit of bias in a port's square root could imitate a smaller one
 _WIDEST_SPREAD = 0.15
 NOISE_SAMPLES = 6
-_SAMPLED_ROWS, _SKETCHED_ROWS, _SKETCHED_SLICES = 4096, 48, 4
+_SAMPLED_ROWS = 4096
 Mix = dict[Form, float]  # a weighted sum of signatures
 
 
@@ -113,35 +111,23 @@ def stride_for(found: Tensor) -> int:
     return len(found) // _SAMPLED_ROWS + 1
 
 
-def _first_tokens_only(variation: Variation) -> Variation:
-    part = Patch(attributes={"slices": lambda slices: slices[:_SKETCHED_SLICES]})
-    return lambda case, stage: variation(case, stage) + [part] * (stage.gate == ALL_LOGITS)
-
-
-def can_be_sketched(scene: Scene, subject: Subject) -> bool:
-    if subject.gate.is_activation:
-        return bool(subject.stage.stack)
-    return not scene.segment(subject).blocks
-
-
-def replays(
-    scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form], sketch: bool = False
-) -> Replays:
-    """A `sketch` takes only a few rows of a block, or the logits of only some of the vocabulary."""
-    found = scene.found(subject)
-    stride = 1 if subject.misfit else max(stride_for(found), len(found) // _SKETCHED_ROWS if sketch else 1)
+def variations(assumed: Assumptions, forms: Sequence[Form]) -> list[Variation]:
+    """The exact one, the noises, and one with each further form."""
     noises = [assumed.imitated(seed) for seed in range(NOISE_SAMPLES)]
-    variations = [assumed.exact, *noises, *(assumed.with_forms(form).exact for form in forms)]
-    if sketch and not subject.gate.is_activation:
-        variations = list(map(_first_tokens_only, variations))
-    clean, *outputs = scene.under(assumed, subject).replay(subject, variations, stride)
+    return [assumed.exact, *noises, *(assumed.with_forms(form).exact for form in forms)]
+
+
+def replays(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Replays:
+    found = scene.found(subject)
+    stride = 1 if subject.misfit else stride_for(found)
+    clean, *outputs = scene.under(assumed, subject).replay(subject, variations(assumed, forms), stride)
     signatures = dict(zip(forms, outputs[NOISE_SAMPLES:], strict=True))
-    return Replays(every(stride, found)[:, : clean.shape[1]], clean, outputs[:NOISE_SAMPLES], signatures)
+    return Replays(every(stride, found), clean, outputs[:NOISE_SAMPLES], signatures)
 
 
-def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form], sketch: bool = False) -> Sample:
+def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Sample:
     """What is left of the subject under these assumptions, beside the signature of each further form."""
-    return Sample(subject.gate.name, replays(scene, subject, assumed, forms, sketch))
+    return Sample(subject.gate.name, replays(scene, subject, assumed, forms))
 
 
 def suspects(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from voxgate.model.gates import Side
-from voxgate.parity.faults import evidence
+from voxgate.parity.faults import evidence, sketches
 from voxgate.parity.faults.catalogue import FORMS
 from voxgate.parity.faults.diagnosis import Diagnosis, named
 from voxgate.parity.faults.evidence import Sample, estimate
@@ -17,7 +17,7 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.distances import heat_map
 from voxgate.parity.judging.measuring import Measured
-from voxgate.parity.judging.scene import Scene, Subject
+from voxgate.parity.judging.scene import Subject
 from voxgate.parity.report.result import Screened, Status
 
 _SCREENED_BLOCKS = 4  # of each stack
@@ -53,15 +53,18 @@ def _samples(measured: Measured, diagnosis: Diagnosis, sketch: bool) -> list[Sam
         assumed, tried = _assumed(diagnosis, subject.gate.name), {form for sample in samples for form in sample.tried}
         forms = applicable(scene, subject, assumed)
         if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in _OPEN]:
-            samples += _of_subject(scene, subject, assumed, forms, sketch)
+            samples += _of_subject(measured, subject, assumed, forms, sketch)
     return samples
 
 
-def _of_subject(scene: Scene, subject: Subject, assumed: Assumptions, forms: list[Form], sketch: bool) -> list[Sample]:
+def _of_subject(
+    measured: Measured, subject: Subject, assumed: Assumptions, forms: list[Form], sketch: bool
+) -> list[Sample]:
     """A few rows clear most faults. Any that they leave open are looked for in all rows."""
-    if not (sketch and evidence.can_be_sketched(scene, subject)):
+    scene = measured.scene
+    if not (sketch and sketches.can_be_sketched(scene, subject)):
         return [evidence.sample(scene, subject, assumed, forms)]
-    few = evidence.sample(scene, subject, assumed, forms, sketch=True)
+    few = sketches.sketch(measured, subject, assumed, forms)
     left_open = [form for form in forms if estimate([few], {form: 1}).verdict in _OPEN]
     few.tried -= set(left_open)
     return [few, evidence.sample(scene, subject, assumed, left_open)] if left_open else [few]

@@ -61,7 +61,18 @@ def stepwise(assumed: Assumptions, case: Case) -> Assumptions:
 
 def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int]) -> list[Choice]:
     """As a port makes its choices that decodes token by token, with no help from its dumped decoder gates."""
-    return weigh(scene.case, assumed, scene.unaided(tokens[:-1]).hidden(assumed), tokens)
+    return weigh(scene.case, assumed, scene.unaided(tokens[:-1]).hidden(assumed.variations), tokens)
+
+
+def weigh_as_needed(scene: Scene, assumed: Assumptions, tokens: list[int], shortcuts: bool) -> list[Choice]:
+    """As `weigh_unaided`, but with only the first imitation if that clears every token. More can only allow more."""
+    unaided, variations = scene.unaided(tokens[:-1]), assumed.variations
+    hidden = unaided.hidden(variations[:2] if shortcuts else variations)
+    choices = weigh(scene.case, assumed, hidden, tokens)
+    lost = sum(choice.lead / (choice.allowed or 1e-30) for choice in choices)
+    if lost <= 1 or len(hidden) == len(variations):
+        return choices
+    return weigh(scene.case, assumed, hidden + unaided.hidden(variations[2:]), tokens)
 
 
 def dumped_tokens(case: Case, reader: Reader) -> list[int]:
@@ -90,7 +101,7 @@ def listed_tokens(case: Case, reader: Reader, audio: Tensor) -> Decoding | None:
     return Decoding(fed, fed[:end] if stopped else fed, source)
 
 
-def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor) -> Decoding:
+def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor, shortcuts: bool) -> Decoding:
     """The tokens that best explain the port's logits."""
     case = scene.case
     room = (len(audio) + 1 if case.hp.family.streams else case.hp.decoder.positions) - len(case.prompt)
@@ -100,16 +111,16 @@ def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor) -> Dec
     search = partial(likeliest_path, case, audio, dumped)
     tokens, strays, closest_dropped = search(math.inf)
     if strays:  # a right port leaves the greedy path only at near-ties
-        choices = weigh_unaided(scene, stepwise(assumed, case), tokens)
+        choices = weigh_as_needed(scene, stepwise(assumed, case), tokens, shortcuts)
         if not all(choices[step].is_near_tie for step in strays):
             tokens, _, closest_dropped = search(max(choice.allowed for choice in choices))
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)
     return Decoding(tokens, None, None, sure_steps, closest_dropped)
 
 
-def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor, positions: int) -> Decoding:
+def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor, positions: int, shortcuts: bool) -> Decoding:
     """After the last dumped logits they are the reference's own, as far as the port's gates have `positions`."""
-    case, guess = scene.case, _behind_the_logits(scene, assumed, audio)
+    case, guess = scene.case, _behind_the_logits(scene, assumed, audio, shortcuts)
     most = len(audio) if case.hp.family.streams else len(case.prompt) + _MOST_GUESSED
     count = min(positions, most) - len(case.prompt)
     return replace(guess, fed=greedy(case, audio, count, guess.fed)) if count > len(guess.fed) else guess

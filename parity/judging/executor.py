@@ -33,9 +33,9 @@ class Executor:
         case: Case,
         given: Mapping[str, Tensor],
         variations: Sequence[Variation] = (unchanged,),
-        loaded: Mapping[Stage, Loaded] | None = None,  # stages to keep in memory from one run to the next
+        load: Callable[[Stage], Loaded] | None = None,  # in place of the reference's own way
     ) -> None:
-        self.case, self.variations, self._loaded = case, variations, loaded or {}
+        self.case, self.variations, self._load = case, variations, load or case.reference.loaded
         self.values: dict[str, list[Tensor]] = {}  # by gate, one for each variation
         for name, rows in given.items():
             self.give(name, rows)
@@ -48,7 +48,7 @@ class Executor:
         return output[rows].clone() if rows else output
 
     def _outputs(self, stage: Stage, rows: slice | None) -> list[Tensor]:
-        loaded = self._loaded.get(stage) or self.case.reference.loaded(stage)
+        loaded = self._load(stage)
         computed: dict[object, Tensor] = {}  # variations that have not parted yet share their work
         outputs = []
         for n, variation in enumerate(self.variations):
@@ -71,7 +71,7 @@ class Executor:
                         del self.values[name]
                 advance(1)
 
-    def result(self, stages: Sequence[Stage]) -> list[Tensor]:
+    def result(self, stages: Sequence[Stage], rows: slice | None = None) -> list[Tensor]:
         """The last stage's value in each variation."""
-        *_, last = self.run("Running the reference", stages, bar=False)
+        *_, last = self.run("Running the reference", stages, rows, bar=False)
         return self.values[last.gate]

@@ -91,7 +91,8 @@ class _Sweep:
         case = replace(self.scene.case, prompt=prompt)
         self.scene = replace(self.scene, case=case)
         listed = decoding.listed_tokens(case, self.reader, audio)
-        found = listed or decoding.guessed_tokens(self.scene, self.declared, audio, self._positions_dumped())
+        quick = self.recomputer.shortcuts
+        found = listed or decoding.guessed_tokens(self.scene, self.declared, audio, self._positions_dumped(), quick)
         room = (len(audio) if case.hp.family.streams else case.hp.decoder.positions) - len(prompt)
         self.scene = replace(self.scene, tokens=found.fed[:room])
         self.lengths = Lengths(case, len(audio), self.lengths.progress, found.generated is not None)

@@ -49,7 +49,7 @@ class Recomputer:
         segment = scene.segment(subject)
         return {*segment.origin, *segment.names} & scene.anchors.keys() - {subject.stage.gate}
 
-    def _trace_stands_in(self, scene: Scene, subject: Subject) -> bool:
+    def trace_stands_in(self, scene: Scene, subject: Subject) -> bool:
         """Whether the reference makes of the port's input what it made of its own, but for the last bits."""
         return self.shortcuts and self.is_in_step(scene) and not self._inputs(scene, subject) & self._drifted
 
@@ -58,7 +58,7 @@ class Recomputer:
 
     def exact_value(self, scene: Scene, name: str) -> Tensor:
         """What the stage after this gate reads, with no rounding imitated."""
-        if name not in self._drifted and self._trace_stands_in(scene, scene.whole(name)):
+        if name not in self._drifted and self.trace_stands_in(scene, scene.whole(name)):
             return scene.anchored(name, self.traces.stored[name])
         return self._followers[0].values(scene, name)[0]
 
@@ -78,7 +78,7 @@ class Recomputer:
     def _isolated(self, scene: Scene, subject: Subject, found: Tensor, unaided: Tensor) -> Comparison:
         outputs: list[Tensor] = []
         for follower in self._followers:
-            if not outputs and self._trace_stands_in(scene, subject) and not self._inputs(scene, subject):
+            if not outputs and self.trace_stands_in(scene, subject) and not self._inputs(scene, subject):
                 outputs = [unaided]
             else:
                 outputs += [rows[subject.rows] for rows in follower.outputs(scene, subject.stage)]
@@ -98,7 +98,7 @@ class Recomputer:
 
         if subject.misfit or not (self.shortcuts and self.is_in_step(scene)):
             return isolate()
-        if drift and shortcuts.agrees(drift) and self._trace_stands_in(scene, subject):
+        if drift and shortcuts.agrees(drift) and self.trace_stands_in(scene, subject):
             at = Comparison.with_the_trace(found, unaided[subject.rows], drift)
             if self._suffices(scene, subject, at):
                 return grade(scene, subject, subject.gate, at, self.declared)
@@ -109,7 +109,7 @@ class Recomputer:
     def compare_logits(self, scene: Scene, subject: Subject, unaided: Tensor) -> Comparison:
         found = scene.found(subject)
         drifts = [distance(found[n : n + 1], unaided[n : n + 1]) for n in range(len(found))]
-        if all(map(shortcuts.agrees, drifts)) and self._trace_stands_in(scene, subject):
+        if all(map(shortcuts.agrees, drifts)) and self.trace_stands_in(scene, subject):
             at = Comparison.with_the_trace(found, unaided, distance(found, unaided))
             if self._suffices(scene, subject, at):
                 return at

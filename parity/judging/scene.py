@@ -46,6 +46,11 @@ class Subject:
     def misfit(self) -> bool:
         return self.rows.stop is None
 
+    def every(self, stride: int) -> slice:
+        """Of the stage's output, the rows that `every` takes of the port's."""
+        start, stop = self.rows.start, self.rows.stop
+        return slice(start + (stop - start - 1) % stride if stride > 1 else start, stop, stride)
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -187,16 +192,14 @@ class Scene:
 
     def replay(self, subject: Subject, variations: Sequence[Variation], stride: int = 1) -> list[Tensor]:
         """The subject's rows in each variation; with a `stride`, those that `every` takes."""
-        start, stop = subject.rows.start, subject.rows.stop
-        rows = slice(start + (stop - start - 1) % stride if stride > 1 else start, stop, stride)
-        return self._run(subject, variations, rows).values[subject.stage.gate]
+        return self._run(subject, variations, subject.every(stride)).values[subject.stage.gate]
 
     def compare(self, subject: Subject, assumed: Assumptions) -> Comparison:
         outputs = self.under(assumed, subject).replay(subject, assumed.variations)
         return Comparison.of(subject, self.found(subject), outputs)
 
-    def hidden(self, assumed: Assumptions) -> list[Tensor]:
+    def hidden(self, variations: Sequence[Variation]) -> list[Tensor]:
         """What the head reads, in each variation."""
-        executor = self._run(self.whole(HIDDEN), assumed.variations, slice(None))
+        executor = self._run(self.whole(HIDDEN), variations, slice(None))
         self.anchor(executor, HIDDEN)
         return executor.values[HIDDEN]

@@ -52,7 +52,11 @@ class _Tree:
             return [Patch(attend, kwargs=lambda _: kwargs)] if stage.stack else []
 
         head = self.reference.head_stage(range(len(ids)) if mask is not None else [len(ids) - 1])
-        return Executor(self.case, {IDS: ids, PROJECTED: audio}, [cached], self.loaded).result([*self.stages, head])[0]
+
+        def load(stage: Stage) -> Loaded:
+            return self.loaded.get(stage) or Loaded(stage, self.reference.loader, widened=mask is None)
+
+        return Executor(self.case, {IDS: ids, PROJECTED: audio}, [cached], load).result([*self.stages, head])[0]
 
     def start(self) -> Tensor:
         return self._run(torch.tensor(self.case.prompt, device=self.audio.device), self.audio, None, {})

@@ -44,6 +44,9 @@ class FileStorage:
     def is_quantised(self, name: str) -> bool:
         return TYPES[self.type_of(name)].quantised
 
+    def is_rounded(self, name: str) -> bool:
+        return self._entries[name].name in self._rounded
+
     def rounding(self, name: str, rows: slice) -> tuple[Tensor, Tensor] | None:
         entry = self._entries[name]
         if not self._file or entry.name not in self._rounded:

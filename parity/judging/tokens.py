@@ -118,7 +118,7 @@ class TokenJudge:
         """As declared; with what the other gates have shown; and as chosen in a pass that was not dumped."""
         yield self.as_declared
         if known != self.declared:
-            yield self._view(known, self._weighed(known, self.scene.hidden(known)))
+            yield self._view(known, self._weighed(known, self.scene.hidden(known.variations)))
         if known.arithmetic.dec is not Rounding.F32 and not self._dumped_the_choosing_pass(known):
             other = stepwise(known, self.scene.case)
             if self.scene.has_decoder_gates:

@@ -12,6 +12,7 @@ from voxgate.parity.reference.masks import Mask, causal
 from voxgate.parity.reference.overrides import Overrides
 
 LARGE = 1 << 19  # weights
+_TILE = 1 << 20
 # A block's layers from which on, and up to which, each row depends only on itself.
 _ROWWISE_FROM = ("o_proj", "out_proj", "fc1", "gate_proj", "up_proj")
 _ROWWISE_TO = ("o_proj", "out_proj", "fc2", "down_proj")
@@ -21,6 +22,10 @@ def faster_products() -> Overrides:
     """In float32 as before, by oneDNN. On AMD's processors that is over twice as fast as torch's default."""
 
     def linear(original: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.dtype != x.dtype:  # widened in the processor's cache, a tile at a time
+            tiles = weight.split(max(1, _TILE // weight.shape[1]))
+            product = torch.cat([linear(original, x, tile.float()) for tile in tiles], -1)
+            return product if bias is None else product + bias
         if weight.numel() < LARGE or not (x.numel() and x.is_cpu and torch.backends.mkldnn.is_available()):
             return original(x, weight, bias)
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

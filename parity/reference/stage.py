@@ -53,9 +53,15 @@ class Stage:
 class Loaded:
     """A stage with its weights widened, to be run any number of times and then let go."""
 
-    def __init__(self, stage: Stage, loader: Loader) -> None:
+    def __init__(self, stage: Stage, loader: Loader, widened: bool = True) -> None:
+        """If not `widened`, a block's large matrices stay as they are stored. That is faster for a few rows."""
+
+        def load(name: str) -> Tensor:
+            stored = None if widened or not stage.stack else loader.unwidened(name, LARGE)
+            return loader.load(name) if stored is None else stored
+
         self.stage, self._storage = stage, loader.storage
-        self.tensors = {name: loader.load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
+        self.tensors = {name: load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
         adapters = ((name, loader.adapter(stage.prefix + name)) for name in self.tensors)
         self.adapters = {name.removesuffix(".weight"): adapter for name, adapter in adapters if adapter}
         self._is_large = bool(stage.table) or any(tensor.numel() >= LARGE for tensor in self.tensors.values())

@@ -31,12 +31,15 @@ class Stored:
     def _bytes(self) -> np.ndarray:
         return np.memmap(self.path, np.uint8, "r", self.start, (self.shape[0], self.size // self.shape[0]))
 
-    def floats(self, rows: slice) -> Tensor:
+    def as_stored(self, rows: slice) -> Tensor:
         data = self._bytes()[rows]
         if self.start % 4:  # torch takes no misaligned floats
             data = data.copy()
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and nothing writes
-            stored = torch.from_numpy(data).view(_DTYPES[self.dtype]).reshape(-1, *self.shape[1:])
+            return torch.from_numpy(data).view(_DTYPES[self.dtype]).reshape(-1, *self.shape[1:])
+
+    def floats(self, rows: slice) -> Tensor:
+        stored = self.as_stored(rows)
         # NumPy asks for huge pages, which are filled several times faster than torch's own.
         return torch.from_numpy(np.empty(stored.shape, np.float32)).copy_(stored)
 

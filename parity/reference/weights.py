@@ -65,6 +65,8 @@ class Storage(Protocol):
 
     def is_quantised(self, name: str) -> bool: ...
 
+    def is_rounded(self, name: str) -> bool: ...
+
     def rounding(self, name: str, rows: slice) -> tuple[Tensor, Tensor] | None:
         """The stored values and the exact ones that they stand for, where the two differ."""
 
@@ -128,6 +130,14 @@ class Loader:
                     dim=1
                 )
         return down, up, factor
+
+    def unwidened(self, name: str, least: int) -> Tensor | None:
+        """A matrix of at least so many weights in its stored type, if `load` would only widen it."""
+        home = self._homes[name]
+        changed = name in self._adapter or self._native or (self.storage and self.storage.is_rounded(name))
+        if changed or self.device != "cpu" or len(home.shape) != 2 or math.prod(home.shape) < least:
+            return None
+        return home.as_stored(EVERY_ROW)
 
     def load(self, name: str, rows: slice = EVERY_ROW) -> Tensor:
         """The tensor, moved by the candidate's rounding of it and by nothing else that the converter did."""

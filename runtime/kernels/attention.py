@@ -29,7 +29,7 @@ def _exp2(x: np.float32) -> np.float32:
     power = np.float32(0)
     for term in _SERIES:
         power = power * (x - whole) + term
-    return power * _from_bits(np.int32((np.int32(whole) + 127) << 23))  # type: ignore[call-arg]
+    return power * _from_bits(np.int32((np.int32(whole) + 127) << 23))
 
 
 @njit(fastmath={"contract"})
