@@ -9,6 +9,7 @@ from voxgate.runtime.model import Model, Step
 
 T = TypeVar("T")
 Run = Generator[Step, list[int], T]  # asks for one step after another, is sent its tokens, and returns a T
+Replies = dict[int, list[int] | None]  # by run; None starts it
 
 
 def _verified(step: Step, picks: list[int]) -> list[int]:
@@ -27,23 +28,33 @@ def advance(model: Model, steps: Sequence[Step]) -> list[list[int]]:
     return [_verified(step, [next(picks) for _ in range(count)]) for step, count in zip(steps, counts, strict=True)]
 
 
+def _resume(runs: Sequence[Run[T]], replies: Replies, ended: dict[int, T | Exception]) -> dict[int, Step]:
+    """The next step of each run that goes on. The others' results are put in `ended`."""
+    steps = {}
+    for n, reply in replies.items():
+        try:
+            steps[n] = next(runs[n]) if reply is None else runs[n].send(reply)
+        except StopIteration as end:
+            ended[n] = end.value
+        except Exception as error:
+            ended[n] = error
+    return steps
+
+
 @torch.inference_mode()
 def together(model: Model, runs: Sequence[Run[T]]) -> Iterator[T | Exception]:
     """Each run's result or error, in order, as soon as it and those before it have ended."""
-    replies: dict[int, list[int] | None] = dict.fromkeys(range(len(runs)))
+    replies: Replies = dict.fromkeys(range(len(runs)))
     ended: dict[int, T | Exception] = {}
-    for turn in range(len(runs)):
-        while turn not in ended:
-            steps = {}
-            for n, reply in replies.items():
-                try:
-                    steps[n] = next(runs[n]) if reply is None else runs[n].send(reply)
-                except StopIteration as end:
-                    ended[n] = end.value
-                except Exception as error:
-                    ended[n] = error
-            replies = dict(zip(steps, advance(model, list(steps.values())), strict=True)) if steps else {}
-        yield ended.pop(turn)
+    try:
+        for turn in range(len(runs)):
+            while turn not in ended:
+                steps = _resume(runs, replies, ended)
+                replies = dict(zip(steps, advance(model, list(steps.values())), strict=True)) if steps else {}
+            yield ended.pop(turn)
+    finally:
+        for run in runs:  # which may hold a file or a progress bar
+            run.close()
 
 
 def alone(model: Model, run: Run[T]) -> T:

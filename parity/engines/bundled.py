@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ class _Child:
 
     def run(self, orders: dict[str, Any]) -> None:
         assert self.process.stdin and self.process.stdout
-        print(json.dumps(orders), file=self.process.stdin, flush=True)
+        with suppress(BrokenPipeError):  # it has died, and its last words follow
+            print(json.dumps(orders), file=self.process.stdin, flush=True)
         for reply in map(json.loads, self.process.stdout):
             if "progress" in reply:
                 log.info("%s", reply["progress"])

@@ -16,8 +16,9 @@ from voxgate.support.terminal import one_line, write
 
 _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "yellow"}
 LEGEND = (
-    "Errors are relative L2. `error` is recomputed from the port's own previous gate, and is judged; "
-    f"`accumulated` is from the audio. A limit is {MARGIN} times the error of imitated rounding, or the float32 floor."
+    "Errors are relative L2. `accumulated` is from the audio. `error` is judged: it is recomputed from the port's own "
+    "previous gate, unless the accumulated one is already well under the limit. "
+    f"A limit is {MARGIN} times the error of imitated rounding, or the float32 floor."
 )
 _FOLDING = " A run of gates shows its worst; --verbose lists them all."
 _SHORTEST_FOLD = 3

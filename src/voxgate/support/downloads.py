@@ -12,6 +12,7 @@ from voxgate.errors import VoxgateError
 from voxgate.support import cache
 
 HEADER_ONLY = {"voxgate": "header only"}  # the metadata of a safetensors file that was fetched without its data
+_PATIENCE = 20  # seconds, after which a silent hub counts as out of reach
 _OTHER_DISK = "Make room, or point HF_HOME at another disk."
 # By name, since the client's HTTP library differs from version to version.
 _CONNECTION_ERRORS = {"ConnectionError", "NetworkError", "TimeoutException"}
@@ -65,7 +66,7 @@ def listing(repo: str, revision: str) -> tuple[str, list[str]]:
     from huggingface_hub import model_info
 
     with _fetching(repo):
-        info = model_info(repo, revision=revision)
+        info = model_info(repo, revision=revision, timeout=_PATIENCE)
     return str(info.sha), [file.rfilename for file in info.siblings or ()]
 
 
