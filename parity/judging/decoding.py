@@ -59,13 +59,11 @@ def stepwise(assumed: Assumptions, case: Case) -> Assumptions:
     return assumed.with_convention(Convention.SHORT_BATCHES) if in_f16 else assumed
 
 
-def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int]) -> list[Choice]:
-    """As a port makes its choices that decodes token by token, with no help from its dumped decoder gates."""
-    return weigh(scene.case, assumed, scene.unaided(tokens[:-1]).hidden(assumed.variations), tokens)
+def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int], shortcuts: bool = False) -> list[Choice]:
+    """As a port makes its choices that decodes token by token, with no help from its dumped decoder gates.
 
-
-def weigh_as_needed(scene: Scene, assumed: Assumptions, tokens: list[int], shortcuts: bool) -> list[Choice]:
-    """As `weigh_unaided`, but with only the first imitation if that clears every token. More can only allow more."""
+    With `shortcuts`, only the first imitation is run if it clears every token: more can only allow more.
+    """
     unaided, variations = scene.unaided(tokens[:-1]), assumed.variations
     hidden = unaided.hidden(variations[:2] if shortcuts else variations)
     choices = weigh(scene.case, assumed, hidden, tokens)
@@ -111,7 +109,7 @@ def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor, shortc
     search = partial(likeliest_path, case, audio, dumped)
     tokens, strays, closest_dropped = search(math.inf)
     if strays:  # a right port leaves the greedy path only at near-ties
-        choices = weigh_as_needed(scene, stepwise(assumed, case), tokens, shortcuts)
+        choices = weigh_unaided(scene, stepwise(assumed, case), tokens, shortcuts)
         if not all(choices[step].is_near_tie for step in strays):
             tokens, _, closest_dropped = search(max(choice.allowed for choice in choices))
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)

@@ -45,8 +45,6 @@ class Follower:
 
     def values(self, scene: Scene, name: str) -> list[Tensor]:
         """What the next stage reads: the port's rows where it dumped them."""
-        executor = Executor(scene.case, {}, self._variations)
-        if not (name in scene.anchors and scene.anchors[name].whole):
-            executor.values[name] = self.outputs(scene, scene.whole(name).stage)
-        scene.anchor(executor, name)
-        return executor.values[name]
+        if name in scene.anchors and scene.anchors[name].whole:
+            return [scene.given(name)] * len(self._variations)
+        return [scene.anchored(name, rows) for rows in self.outputs(scene, scene.whole(name).stage)]

@@ -11,7 +11,7 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome, failing
 from voxgate.parity.judging.choices import Choice, first_stray
 from voxgate.parity.judging.conventions import Convention
-from voxgate.parity.judging.decoding import stepwise, weigh_as_needed
+from voxgate.parity.judging.decoding import stepwise, weigh_unaided
 from voxgate.parity.judging.ending import positions_left
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.prompt import first_difference, with_causes
@@ -72,7 +72,7 @@ def judge_text_alone(measured: Measured, candidate: Candidate, assumed: Assumpti
     for _ in range(1 + _WIDENINGS):
         weighed = spelling.tokens if spelling.complete else [*spelling.tokens, EOS]
         quick = measured.recomputer.shortcuts and spelling.complete
-        choices = weigh_as_needed(scene, stepwise(assumed, scene.case), weighed, quick)
+        choices = weigh_unaided(scene, stepwise(assumed, scene.case), weighed, quick)
         if spelling.complete and first_stray(choices) is None:
             rest = f"Its first {len(weighed)} tokens were followed." if wording.runs_on and EOS not in weighed else ""
             return _passing(wording, weighed, "exact, but for near-ties", rest)

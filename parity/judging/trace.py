@@ -49,8 +49,10 @@ class Trace:
         """Feed the decoder these tokens after the prompt, and have the logits be those of these steps."""
         self._given[IDS] = torch.tensor(self.case.prompt + tokens, device=self._device)
         self._stages, self._steps = [*self.case.stages, self.case.head(steps)], steps
-        self._keys.clear()
-        self._folders.clear()
+        for stage in self._stages:
+            if stage.side is Side.DECODER:
+                self._keys.pop(stage.gate, None)
+                self._folders.pop(stage.gate, None)
 
     def key(self, gate: str) -> str:
         """A digest of all that the gate's value depends on: the stage's weights and settings, and its inputs."""
