@@ -123,8 +123,11 @@ def test_joined_files_give_both_halves(kind, tmp_path):
     assert (warnings, on_time(samples, 11), on_time(samples, 23, 11, within=0.15)) == ("", True, True)
 
 
-@pytest.mark.parametrize("kind", ["m4a", "mp3", "mka", "flac", "opus", "ts"])
-@pytest.mark.parametrize("size", [1000, 8000])
+# In MPEG-TS, 512 bytes take one frame of 24 ms and leave no error, which passes for jitter.
+SMALLEST_HOLES = {"m4a": 512, "mp3": 512, "mka": 512, "flac": 512, "opus": 512, "ts": 1000}
+
+
+@pytest.mark.parametrize(("kind", "size"), [*SMALLEST_HOLES.items(), *((kind, 8000) for kind in SMALLEST_HOLES)])
 def test_a_hole_is_silence_and_moves_nothing(kind, size, tmp_path):
     path = encoded(tmp_path / f"a.{kind}", SWEEP)
     content = bytearray(path.read_bytes())
