@@ -19,7 +19,7 @@ from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.imitation import HALVES
 from voxgate.parity.judging.rounding import Rounder, Seed, dithered
 from voxgate.parity.judging.scene import Scene, Subject
-from voxgate.parity.reference.stage import Patch
+from voxgate.parity.reference.patch import Patch
 
 _SIGNIFICANT = 5  # times the spread by chance
 _LEAST_LIKENESS, _SAME = 0.3, 0.9

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from voxgate.model.family import Family
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.patches import MakePatch
-from voxgate.parity.reference.stage import Patch, Stage
+from voxgate.parity.reference.stage import Stage
 
 
 @dataclass(frozen=True)

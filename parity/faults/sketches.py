@@ -16,7 +16,7 @@ from voxgate.parity.judging.executor import Executor, Variation
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Scene, Subject, every
 from voxgate.parity.reference.model import ALL_LOGITS
-from voxgate.parity.reference.stage import Patch
+from voxgate.parity.reference.patch import Patch
 from voxgate.support import cache
 
 _ROWS = 48

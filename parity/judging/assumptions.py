@@ -9,7 +9,8 @@ from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.imitation import imitation
 from voxgate.parity.judging.rounding import Seed
 from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Patch, Stage
+from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.stage import Stage
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Loaded, Patch, Stage
+from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.stage import Loaded, Stage
 from voxgate.support.terminal import progress
 
 Variation = Callable[[Case, Stage], list[Patch]]  # one way to run the stages: with some rounding, or some faults

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.parity.judging.rounding import Rounder, Seed, factors, to_bf16, to_f16, to_f32, to_int8
-from voxgate.parity.reference.stage import Patch
+from voxgate.parity.reference.patch import Patch
 
 # What ggml rounds a layer's input to, by the type of its weights.
 INPUT_ROUNDING: dict[str, Rounder] = {

@@ -16,7 +16,8 @@ from voxgate.parity.judging.ggml_imitation import INPUT_ROUNDING, attention_summ
 from voxgate.parity.judging.rounding import Rounder, Seed, dithered, factors, to_bf16, to_f16, to_f32
 from voxgate.parity.reference import patches
 from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Patch, Stage
+from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.stage import Stage
 
 HALVES: dict[Rounding, Rounder] = {Rounding.F16: to_f16, Rounding.BF16: to_bf16}
 

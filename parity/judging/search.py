@@ -15,7 +15,8 @@ from voxgate.model.vocabulary import EOS
 from voxgate.parity.judging.executor import Executor
 from voxgate.parity.judging.wording import Wording
 from voxgate.parity.reference.model import IDS, Case
-from voxgate.parity.reference.stage import Loaded, Patch, Stage
+from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.stage import Loaded, Stage
 from voxgate.support.terminal import progress
 
 BRANCHES = 64

@@ -14,7 +14,8 @@ from voxgate.model.gates import Side
 from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE
 from voxgate.parity.reference.masks import Mask
 from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Patch, Stage
+from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.stage import Stage
 from voxgate.parity.reference.weights import pairs_to_halves
 
 MakePatch = Callable[[Case, Stage], Patch]

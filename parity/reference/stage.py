@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,20 +14,9 @@ from torch.func import functional_call
 from voxgate.model.gates import Side
 from voxgate.model.hparams import Stack
 from voxgate.parity.reference.overrides import Overrides
+from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.savings import LARGE, SomeRows, faster_products
 from voxgate.parity.reference.weights import Loader, adapted
-
-
-@dataclass(frozen=True)
-class Patch:
-    """A change to how a stage runs: imitated rounding, a fault, or a KV cache."""
-
-    calls: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)  # a torch function: f(original, *args)
-    product: Callable[..., Tensor] | None = None  # any weight product: f(weight's stored type, original, *args)
-    attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # of any module that has them
-    weights: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # returns the ones to replace
-    kwargs: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # likewise
-    around: Callable[..., Tensor] | None = None  # f(run, *inputs)
 
 
 @dataclass(frozen=True, eq=False)
