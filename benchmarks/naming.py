@@ -7,7 +7,8 @@ import sys
 import transformers
 
 from tests.generated.drawing import kind_of
-from tests.generated.trial import trial
+from tests.generated.trial import judge, trial
+from tests.generated.uncovered import UNCOVERED
 from tests.helpers import FAMILIES
 
 COUNTS = ("placed", "named", "named_by_identity", "misnamed", "missed", "surplus")
@@ -25,6 +26,7 @@ def parse_options():
     parser.add_argument("--model", action="append", metavar="NAME", help="repeat it to alternate (default: 2507, 2602)")
     parser.add_argument("--arithmetic", choices=("f32", "ggml"), default="f32")
     parser.add_argument("--kind", default="", metavar="SUBSTRING", help="run only the seeds of these kinds")
+    parser.add_argument("--uncovered", action="store_true", help="run the plants that no hypothesis covers instead")
     return parser.parse_args()
 
 
@@ -46,9 +48,22 @@ def is_good_enough(scores, arithmetic):
     return all(score.placed for score in scores) and named >= LEAST_NAMED * len(scores)
 
 
+def try_uncovered(arithmetic):
+    """Whether each stays unexplained, at its block and then at its operation."""
+    right = 0
+    for place, plant in UNCOVERED:
+        scores = [judge(plant, arithmetic, inner) for inner in ([], [place])]
+        right += all(score.placed and not (score.misnamed or score.surplus) for score in scores)
+        print(*scores, sep="\n", flush=True)
+    print(f"\n{right} of {len(UNCOVERED)} are placed both ways, listed once and left unexplained")
+    return right == len(UNCOVERED)
+
+
 def main():
     options = parse_options()
     transformers.logging.disable_progress_bar()
+    if options.uncovered:
+        sys.exit(not try_uncovered(options.arithmetic))
     models, scores = options.model or FAMILIES, []
     for seed in options.seeds:
         model = models[seed % len(models)]

@@ -1,15 +1,12 @@
 """`voxgate check`: prove the file, run the candidate, and judge every gate."""
 
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import filter as matching
 from pathlib import Path
 
-import numpy as np
-
 from voxgate import api, convert
-from voxgate.audio import load_audio
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
 from voxgate.convert.verify import Verification, verify_file
@@ -18,16 +15,17 @@ from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
 from voxgate.files.gguf_file import GgufFile
 from voxgate.files.layouts.transcribe_cpp import Finding
-from voxgate.fixtures.probes import CLIPS, clip_path
-from voxgate.model.gates import DEFAULT_STEPS, HIDDEN, Graph, Side
-from voxgate.model.hparams import CHUNK_SAMPLES, FRAMES_PER_TOKEN, TOKEN_SAMPLES
+from voxgate.model.gates import DEFAULT_STEPS, MEL, Graph, inner_gates
+from voxgate.parity import coverage
 from voxgate.parity.arithmetic import Arithmetic
 from voxgate.parity.engines.bundled import RUNTIME
-from voxgate.parity.engines.engine import Candidate, Engine, Job
+from voxgate.parity.engines.command import Command
+from voxgate.parity.engines.engine import Candidate, Engine, Job, Knob, PortFailed
 from voxgate.parity.engines.folder import DumpFolder
 from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.judge import Judge
 from voxgate.parity.judging.prompt import at_another_delay, other_delay_ms
 from voxgate.parity.judging.reader import Reader
@@ -37,15 +35,15 @@ from voxgate.parity.judging.tolerances import Tolerances
 from voxgate.parity.judging.trace import Trace, environment_digest
 from voxgate.parity.judging.verdict import conclude
 from voxgate.parity.options import Options
-from voxgate.parity.reference.model import SAMPLES, Case, Reference
+from voxgate.parity.probes import Probe, given_probes, in_16_bits, thorough_probes
+from voxgate.parity.reference.model import SAMPLES, Reference
 from voxgate.parity.report.merging import merged
-from voxgate.parity.report.result import ClipResult, Report
+from voxgate.parity.report.result import ClipResult, Report, Screened
 from voxgate.parity.selection import Selection
 from voxgate.support import cache
 from voxgate.support.devices import prepare_device
 from voxgate.support.terminal import log
 
-MAX_SECONDS = 900  # enough to cross the widest window, which takes 655 s
 _LOSSY = 1e-5  # a tensor's relative error, above which the cost of its type is reported
 _ENGINES: dict[str, Engine] = {"runtime": RUNTIME, "transcribe-cpp": TranscribeCpp()}
 
@@ -61,10 +59,17 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
             raise VoxgateError(f"--allow {pattern} matches no fault's id, such as stem-gelu-tanh or 'padding-*'.")
     prepare_device(options.request.device)
     options.prepare()
-    paths = [Path(path) for path in options.audio] or [clip_path(name) for name in CLIPS]
-    clips = [(path.name, load_audio(path, MAX_SECONDS)) for path in paths]
-    folder = DumpFolder(Dump(Path(options.candidate))) if options.candidate else None
-    return _Check(options, api.open_checkpoint(options.source, options.build), folder, focus).run(clips)
+    probes, engine = given_probes(options.audio, options.request), _engine(options)
+    report = _Check(options, api.open_checkpoint(options.source, options.build), engine, focus).run(probes)
+    if focus and Screened.CANNOT_TELL in report.screened.values():  # later gates may show a fault of these
+        return check(options)
+    return report
+
+
+def _engine(options: Options) -> Engine:
+    if options.candidate:
+        return DumpFolder(Dump(Path(options.candidate)))
+    return _ENGINES[options.engine] if options.run is None else Command(options.run, options.timeout)
 
 
 def _converted(checkpoint: Checkpoint, build: api.Build) -> Path:
@@ -81,108 +86,120 @@ def _converted(checkpoint: Checkpoint, build: api.Build) -> Path:
 
 
 class _Check:
-    def __init__(
-        self, options: Options, checkpoint: Checkpoint, folder: DumpFolder | None, focus: Collection[str]
-    ) -> None:
-        self.options, self.checkpoint, self.hp = options, checkpoint, checkpoint.hp
+    def __init__(self, options: Options, checkpoint: Checkpoint, engine: Engine, focus: Collection[str]) -> None:
+        self.options, self.checkpoint, self.hp, self.engine = options, checkpoint, checkpoint.hp, engine
         options.request.validate(self.hp)
-        self.engine = folder or _ENGINES[options.engine]
-        cap = None if folder or self.hp.family.streams else options.request.max_tokens
-        steps = range(cap) if cap else DEFAULT_STEPS
-        self.graph = Graph(self.hp, self.hp.family.streams, {*steps, *(folder.steps if folder else ())})
-        self.selection = Selection(self.graph, options.gate, steps, focus)
-        self.selection.validate()
-        self.tolerances = Tolerances(Path(options.tolerances), self.graph.names) if options.tolerances else None
+        is_users = bool(options.candidate or options.run)
+        cap = None if is_users or self.hp.family.streams else options.request.max_tokens
+        self.asked = Selection(self.hp, options.gate, range(cap) if cap else DEFAULT_STEPS, focus, options.inner)
+        if isinstance(engine, DumpFolder):
+            self.asked = self.asked.with_dumped(engine.dump.names)
+        self.asked.validate()
+        if options.run and "{model}" in options.run and checkpoint.files.adapter:
+            raise VoxgateError("With a LoRA adapter, no folder holds the merged model. Use {gguf}, not {model}.")
+        every_gate = Graph(self.hp, self.hp.family.streams, inner=set(inner_gates(self.hp))).names
+        self.tolerances = Tolerances(Path(options.tolerances), every_gate) if options.tolerances else None
         self.gguf = Path(options.gguf) if options.gguf else None
-        if not self.gguf and (not folder or options.chooses_types):
+        if not self.gguf and (engine.reads_gguf or options.chooses_types):
             self.gguf = _converted(checkpoint, options.build)
+        self.knobs = {knob for knob in engine.knobs if options.thorough and knob.applies_to(self.hp)}
 
-    def run(self, clips: list[tuple[str, np.ndarray]]) -> Report:
+    def run(self, probes: list[Probe]) -> Report:
         file = GgufFile(self.gguf) if self.gguf else None
-        verification = verify_file(file, self.checkpoint, self.selection.needed) if file else Verification()
+        # Only the decoder can show that a Realtime port's encoder was right to stop early.
+        needed = None if self.hp.family.streams and self.engine is not RUNTIME else self.asked.needed
+        verification = verify_file(file, self.checkpoint, needed) if file else Verification()
         report = replace(
             self.options.report(),
-            order=tuple(self.graph.names),
+            order=tuple(self.asked.graph.names),
             file=file.path.name if file else None,
             findings=tuple(verification.findings),
             conversion_error=max(verification.rounded.values(), default=0.0) if file else None,
         )
         if verification.runnable:
-            report = self._judge_clips(report, clips, FileStorage(self.checkpoint, file, verification))
+            probes = [*probes, *thorough_probes(self.options.request, self.knobs)] if self.knobs else probes
+            report = self._judge_probes(report, probes, FileStorage(self.checkpoint, file, verification))
         faults = merged((fault for clip in report.clips for fault in clip.faults), report.order, report.findings)
         accepted = merged((fault for clip in report.clips for fault in clip.accepted), report.order)
         return replace(report, faults=faults, accepted=accepted, notes=tuple(dict.fromkeys(report.notes)))
 
-    def _judge_clips(self, report: Report, clips: list[tuple[str, np.ndarray]], storage: FileStorage) -> Report:
-        files, request = self.checkpoint.files, self.options.request
-        reference = Reference(files, self.hp, request.device, storage)
-        exact = Reference(files, self.hp, request.device) if (report.conversion_error or 0) > _LOSSY else None
-        longest = 0
-        for name, samples in clips:
+    def _judge_probes(self, report: Report, probes: list[Probe], storage: FileStorage) -> Report:
+        files, device = self.checkpoint.files, self.options.request.device
+        references = [Reference(files, self.hp, device, storage)]
+        if (report.conversion_error or 0) > _LOSSY:
+            references.append(Reference(files, self.hp, device))
+        for probe in probes:
+            if self.options.run and not probe.original:  # it is handed a WAV file that any port can read
+                probe = replace(probe, samples=in_16_bits(probe.samples))
             with tempfile.TemporaryDirectory(prefix="voxgate-") as folder:
-                log.info("Checking %s on %s", report.candidate, name)
+                log.info("Checking %s on %s", report.candidate, probe.name)
                 try:
-                    job = Job(self.hp, samples, request, self.gguf, self.selection.steps, self.selection.gates)
-                    candidate = self.engine.run(job, Path(folder))
+                    candidate = self.engine.run(self._job(probe), Path(folder))
+                except PortFailed as failure:
+                    return replace(report, problems=failure.lines(probe.name))
                 except VoxgateError as error:
                     if not report.findings:
                         raise
-                    return replace(report, problems=(f"The file could not be run on {name}: {error}",))
-                case = reference.case(samples, candidate.request)
-                report = self._with_clip(report, name, candidate, case, exact)
-                longest = max(longest, case.audio_tokens)
-        return replace(report, notes=(*report.notes, *self._not_exercised(report.clips, longest)))
+                    return replace(report, problems=(f"The file could not be run on {probe.name}: {error}",))
+                report = self._with_clip(report, probe, candidate, references)
+        return replace(report, notes=(*report.notes, *coverage.not_exercised(self.hp, report.clips, self.knobs)))
 
-    def _with_clip(
-        self, report: Report, name: str, candidate: Candidate, case: Case, exact: Reference | None
-    ) -> Report:
+    def _job(self, probe: Probe) -> Job:
+        asked, folder = self.asked, self.checkpoint.files.config.parent.absolute()
+        return Job(self.hp, probe.samples, probe.request, self.gguf, asked.steps, asked.gates, folder, probe.original)
+
+    def _with_clip(self, report: Report, probe: Probe, candidate: Candidate, references: list[Reference]) -> Report:
         dump, given = candidate.dump, self.options.arithmetic
+        selection = self.asked.with_dumped(dump.names)
         arithmetic = Arithmetic.parse(given) if given else candidate.arithmetic
         notes = [*report.notes, *candidate.notes]
-        if strangers := sorted(dump.names - {*self.graph.names, SAMPLES}):
+        if strangers := sorted(dump.names - {*selection.graph.names, SAMPLES}):
             notes.append(f"Not gates of this model, so left alone: {some(strangers)}.")
         origin = "given with --arithmetic" if given else candidate.arithmetic_origin
-        report = replace(report, arithmetic=str(arithmetic), arithmetic_origin=origin, notes=tuple(notes))
-        if problem := self._proves_nothing(dump):
+        order = tuple(selection.with_dumped(report.order).graph.names)
+        report = replace(report, arithmetic=str(arithmetic), arithmetic_origin=origin, notes=tuple(notes), order=order)
+        if problem := _proves_nothing(dump, selection.graph):
             return replace(report, problems=(problem,))
-        clip = self._judge(name, candidate, case, exact, arithmetic, report.findings)
-        return replace(report, clips=(*report.clips, self.tolerances.apply(clip) if self.tolerances else clip))
+        if probe.original:  # the later gates have nothing to add
+            selection = replace(selection, focus=[MEL])
+            if not (selection.gates and MEL in dump):
+                self.knobs.remove(Knob.RATE)
+                return report
+        clip = self._judge(probe, candidate, selection, references, Assumptions(arithmetic), report.findings)
+        bounded = self.tolerances.apply(clip) if self.tolerances and not probe.original else clip
+        return replace(report, clips=(*report.clips, bounded))
 
     def _judge(
         self,
-        name: str,
+        probe: Probe,
         candidate: Candidate,
-        case: Case,
-        exact: Reference | None,
-        arithmetic: Arithmetic,
+        selection: Selection,
+        references: list[Reference],
+        declared: Assumptions,
         findings: Sequence[Finding],
     ) -> ClipResult:
-        dump, reader = candidate.dump, Reader(candidate.dump, self.graph, self.hp.vocab, case.reference.device)
+        dump, (reference, *exact) = candidate.dump, references
+        reader = Reader(dump, selection.graph, self.hp.vocab, reference.device)
+        case = reference.case(probe.samples, candidate.request)
         if delay_ms := other_delay_ms(case, reader):
-            case = case.reference.case(case.samples, replace(candidate.request, delay_ms=delay_ms))
-        exact_trace = Trace(replace(case, reference=exact)) if exact else None
-        traces = Traces(Trace(case), exact_trace)
-        judged = [gate for gate in self.selection.expected(dump, case.streamed) if gate in dump]
-        judge = Judge(candidate, reader, judged, Assumptions(arithmetic), traces, self.options.shortcuts)
-        judgement = judge.run(self.options.screen, self.selection.focus)
-        clip = replace(conclude(name, judgement, self.options.allow, findings), reference_reused=traces.stored.reused)
-        return self.selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
+            case = reference.case(probe.samples, replace(candidate.request, delay_ms=delay_ms))
+        judged = [gate for gate in selection.expected(dump, case.streamed) if gate in dump]
+        inner = [gate for gate in selection.graph if gate.part and gate.name in judged]
+        case = replace(case, inner=inner, original=probe.original)
+        if probe.original:
+            declared = declared.with_convention(Convention.OWN_RESAMPLER)
+        traces = Traces(Trace(case), Trace(replace(case, reference=exact[0])) if exact else None)
+        judge = Judge(candidate, reader, judged, declared, traces, self.options.shortcuts)
+        judgement = judge.run(self.options.screen and not probe.original, selection.focus)
+        clip = conclude(probe.name, judgement, self.options.allow, findings)
+        clip = replace(clip, reference_reused=traces.stored.reused, audio_tokens=case.audio_tokens)
+        return selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
 
-    def _proves_nothing(self, dump: Dump) -> str | None:
-        if REFERENCE in dump.writers():
-            return f"{dump.folder} holds gates that voxgate's own reference wrote. Give a folder with only your port's."
-        if not dump.names.intersection(self.graph.names):
-            expected = "Dump <gate>.f32 with <gate>.json, or <gate>.npy."
-            return f"{dump.folder} holds no gates, so nothing was compared. {expected}"
-        return None
 
-    def _not_exercised(self, clips: Sequence[ClipResult], longest_tokens: int) -> Iterator[str]:
-        encoder, decoder = self.hp.encoder.window, self.hp.decoder.window
-        attended = {gate.name for gate in self.graph if gate.stack and gate.side is Side.DECODER} | {HIDDEN}
-        decoded = max((result.rows for clip in clips for result in clip.gates if result.name in attended), default=0)
-        if not self.hp.family.streams and longest_tokens * TOKEN_SAMPLES == CHUNK_SAMPLES:
-            yield "Not exercised: no clip is over 30 s, so chunking was never used."
-        if encoder and longest_tokens * FRAMES_PER_TOKEN <= encoder:
-            yield f"Not exercised: no clip crosses the encoder's window of {encoder} frames."
-        if decoder and decoded <= decoder:
-            yield f"Not exercised: no compared tensor crosses the decoder's window of {decoder} positions."
+def _proves_nothing(dump: Dump, graph: Graph) -> str | None:
+    if REFERENCE in dump.writers():
+        return f"{dump.folder} holds gates that voxgate's own reference wrote. Give a folder with only your port's."
+    if not dump.names.intersection(graph.names):
+        expected = "Dump <gate>.f32 with <gate>.json, or <gate>.npy."
+        return f"{dump.folder} holds no gates, so nothing was compared. {expected}"
+    return None

@@ -1,6 +1,8 @@
 """`voxgate reference`: the reference's gates as a dump folder, for a porter's own tools."""
 
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,10 @@ from voxgate.errors import VoxgateError
 from voxgate.files.dumps import REFERENCE, Dump, DumpWriter
 from voxgate.model import gates
 from voxgate.model.hparams import SAMPLE_RATE
-from voxgate.parity.check import MAX_SECONDS
 from voxgate.parity.engines.engine import DECODED_TOKENS
 from voxgate.parity.judging.search import greedy
 from voxgate.parity.judging.trace import Trace
+from voxgate.parity.probes import MAX_SECONDS
 from voxgate.parity.reference.model import ALL_LOGITS, SAMPLES, Reference
 from voxgate.request import Request
 from voxgate.support.devices import prepare_device
@@ -30,24 +32,30 @@ def _is_earlier_copy(wav: Path) -> bool:
 
 
 def export_reference(
-    source: str | Path, audio: str | Path, folder: Path, request: Request | None = None, build: api.Build | None = None
+    source: str | Path,
+    audio: str | Path,
+    folder: Path,
+    request: Request | None = None,
+    build: api.Build | None = None,
+    inner: Collection[str] = (),
 ) -> None:
     """Write every gate of the reference's own greedy run, and the samples that it heard."""
     request = request or Request()
     samples, checkpoint = load_audio(audio, MAX_SECONDS), api.open_checkpoint(source, build)
     request.validate(hp := checkpoint.hp)
+    graph = gates.Graph(hp, inner=gates.inner_gates(hp, inner))
     prepare_device(request.device)
     wav = folder / "samples.wav"
     claim([Output(wav, "a copy of the samples", _is_earlier_copy)], [Path(audio)])
     wav.unlink(missing_ok=True)  # before the gate that shows it to be ours
     with DumpWriter(folder, REFERENCE) as writer:
         case = Reference(checkpoint.files, hp, request.device).case(samples, request)
-        trace = Trace(case)
+        trace = Trace(replace(case, inner=[gate for gate in graph if gate.part]))
         count = case.audio_tokens - len(case.prompt) if hp.family.streams else request.max_tokens or DECODED_TOKENS
         tokens = greedy(case, trace[gates.PROJECTED], count)
         steps = gates.DEFAULT_STEPS[: len(tokens)]
         trace.decode(tokens, steps)
-        for gate in gates.Graph(hp):
+        for gate in graph:
             if gate.is_activation:
                 prompt_only = gate.axis is gates.Axis.POSITION and not hp.family.streams
                 writer.append(gate.name, trace[gate.name][: len(case.prompt) if prompt_only else None].cpu().numpy())

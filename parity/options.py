@@ -47,6 +47,10 @@ class Options:
     screen: bool = True
     allow: Sequence[str] = ()
     shortcuts: bool = True
+    inner: Sequence[str] = ()
+    run: str | None = None
+    timeout: float = 1800  # seconds, for each run of that command
+    thorough: bool = False
 
     @property
     def chooses_types(self) -> bool:
@@ -59,14 +63,16 @@ class Options:
             Arithmetic.parse(self.arithmetic)
         if self.gguf and self.chooses_types:
             raise VoxgateError("--gguf names a finished file, so it cannot go with --type or --type-for.")
-        if self.candidate and self.engine != "runtime":
-            raise VoxgateError("--engine runs a port and --candidate reads its dump. Give one of them.")
+        if (self.candidate is not None) + (self.run is not None) + (self.engine != "runtime") > 1:
+            raise VoxgateError("--engine and --run each run a port, and --candidate reads its dump. Give one of them.")
+        if self.candidate and self.thorough:
+            raise VoxgateError("--thorough runs the port on more probes, so it needs --run in place of --candidate.")
         if self.candidate and len(self.audio) != 1:
             raise VoxgateError("--candidate needs exactly one --audio: the clip that the port heard.")
 
     def prepare(self) -> None:
         """Have the runtime start up while the check does."""
-        if self.engine == "runtime" and not self.candidate:
+        if self.engine == "runtime" and not (self.candidate or self.run):
             RUNTIME.prepare()
 
     def command(self) -> str:
@@ -74,7 +80,7 @@ class Options:
 
     def report(self) -> Report:
         """With nothing found yet."""
-        return Report(str(self.source), str(self.candidate or self.engine), self.command())
+        return Report(str(self.source), str(self.candidate or self.run or self.engine), self.command())
 
     def inputs(self) -> list[Path]:
         """The files that are named for reading, and a dump's text, which may be empty."""

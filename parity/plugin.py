@@ -8,9 +8,9 @@ _REPEATABLE = {
     "type-for": "PATTERN=TYPE",
     "audio": "a clip (default: the probe clips)",
 }
-_SINGLE = "gguf engine candidate arithmetic tolerances lora base language target-language prompt device"
-_NUMBERS = "delay-ms stream-chunk-ms max-tokens"
-_FLAGS = "translate stream no-screen no-shortcuts"
+_SINGLE = "gguf engine run candidate arithmetic tolerances lora base language target-language prompt device"
+_NUMBERS = "delay-ms stream-chunk-ms max-tokens timeout"
+_FLAGS = "translate stream no-screen no-shortcuts thorough"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--vox-{name}", type=int, metavar="N")
     for name in _FLAGS.split():
         group.addoption(f"--vox-{name}", action="store_true")
-    for name in ("gate", "allow"):
+    for name in ("gate", "allow", "inner"):
         group.addoption(f"--vox-{name}", action="append", default=[], metavar="PATTERN")
 
 

@@ -1,21 +1,36 @@
 """Which gates a check judges, and which it must miss."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import TEXT, TOKENS, Gate, Graph, Side, logits_gate
+from voxgate.model.gates import TEXT, TOKENS, Gate, Graph, Side, inner_gates, inside, logits_gate, steps_of
+from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.report.result import ClipResult, Fault, GateResult, Status
 
 
 @dataclass(frozen=True)
 class Selection:
-    graph: Graph
+    hp: Hyperparameters
     patterns: Sequence[str]  # from --gate; without any, all gates
     steps: Sequence[int]  # whose logits a port is expected to dump
     focus: Collection[str] = ()  # if any: only these gates matter, and so those that they follow from
+    inner: Sequence[str] = ()  # the patterns from --inner
+    dumped: frozenset[str] = frozenset()  # whatever gates a port has, beyond the usual ones
+
+    def with_dumped(self, names: Iterable[str]) -> "Selection":
+        return replace(self, dumped=self.dumped.union(names))
+
+    @cached_property
+    def graph(self) -> Graph:
+        """An inner gate is in it if it was dumped, or asked for by a pattern that can mean nothing else."""
+        streams, steps = self.hp.family.streams, {*self.steps, *steps_of(self.dumped)}
+        outer = Graph(self.hp, streams, steps)
+        others = [pattern for pattern in self.patterns if not outer.matching(pattern)]
+        named = [gate.name for host in outer for gate in inside(host) if any(map(gate.matches, others))]
+        return Graph(self.hp, streams, steps, {*self.dumped, *named, *inner_gates(self.hp, self.inner)})
 
     @cached_property
     def gates(self) -> list[Gate]:
@@ -29,7 +44,7 @@ class Selection:
         """The gates whose weights bear on the verdict, if not all do. Any of the decoder's may need its tokens."""
         if any(gate.side is Side.DECODER for gate in self.gates):
             return None
-        return {name for gate in self.gates for name in (gate.name, *self.graph.ancestors(gate.name))}
+        return {name for gate in self.gates for name in (gate.host or gate.name, *self.graph.ancestors(gate.name))}
 
     def validate(self) -> None:
         for pattern in self.patterns:
@@ -40,7 +55,9 @@ class Selection:
 
     def expected(self, dump: Dump, streamed: bool) -> list[str]:
         """The gates to report on."""
-        generated = next((n + 1 for n in self.steps if dump.sidecar(TOKENS).get("shape") == [n + 1]), None)
+        generated = next(
+            (n + 1 for n in self.steps if dump.sidecar(TOKENS).get("shape") in ([n + 1], [n + 1, 1])), None
+        )
         logits = {logits_gate(step, mode) for step in self.steps[:generated] for mode in (False, streamed)}
         usual = {gate.name for gate in self.graph if gate.step is None} | logits | dump.names
         selected: set[str] = set()

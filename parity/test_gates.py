@@ -12,10 +12,12 @@ import pytest
 
 from voxgate import api
 from voxgate.errors import VoxgateError
+from voxgate.files.dumps import Dump
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model import gates
 from voxgate.parity.options import Options
 from voxgate.parity.report.result import Status
+from voxgate.parity.selection import Selection
 from voxgate.request import Request
 from voxgate.support import cache
 from voxgate.support.terminal import printable
@@ -31,10 +33,11 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
     }
     request = Request(**{field.name: given[field.name] for field in fields(Request) if field.name in given})
     paths: dict[str, Any] = {name: Path(given[name]) for name in ("gguf", "candidate", "tolerances") if name in given}
-    rest: dict[str, Any] = {name: given[name] for name in ("engine", "arithmetic", "gate", "allow") if name in given}
+    plain = ("engine", "run", "timeout", "thorough", "arithmetic", "gate", "allow", "inner")
+    rest: dict[str, Any] = {name: given[name] for name in plain if name in given}
     rest |= {name: not given[f"no_{name}"] for name in ("screen", "shortcuts")}
-    if paths.keys() - {"tolerances"} and "model" not in given:
-        raise VoxgateError("--vox-gguf and --vox-candidate need --vox-model, to say what to compare with.")
+    if given.keys() & {"gguf", "candidate", "run"} and "model" not in given:
+        raise VoxgateError("--vox-gguf, --vox-run and --vox-candidate need --vox-model, to say what to compare with.")
     if "candidate" in given and len(given.get("audio", ())) != 1:
         raise VoxgateError("--vox-candidate needs exactly one --vox-audio: the clip that the port heard.")
     models = [(model, request) for model in given.get("model", ["tiny-2507", "tiny-2602"])]
@@ -45,15 +48,24 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
         build = api.Build(kind, tuple(given.get("type_for", ())), given.get("lora"), given.get("base"))
         parts = [Path(model).name, kind * (kind != "auto"), "streamed" * asked.stream, clip.stem]
         options = Options(model, build=build, audio=[clip], request=asked, **paths, **rest)
+        options = replace(options, thorough=options.thorough and clip is clips[0])  # its probes need no repeating
         yield "-".join(filter(None, parts)), options
+
+
+def _gates(options: Options) -> list[str]:
+    hp = api.open_checkpoint(options.source, options.build).hp
+    selection = Selection(hp, options.gate, gates.DEFAULT_STEPS, inner=options.inner)
+    if options.candidate:
+        selection = selection.with_dumped(Dump(options.candidate).names.intersection(gates.inner_gates(hp)))
+    unstreamed = () if options.request.stream else [gates.logits_gate(step, True) for step in selection.steps]
+    return [gate.name for gate in selection.gates if gate.name not in unstreamed]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     items = []
     try:
         for label, options in _cells(metafunc.config):
-            graph = gates.Graph(api.open_checkpoint(options.source, options.build).hp, options.request.stream)
-            selected = [gate.name for gate in graph if any(map(gate.matches, options.gate or ["*"]))]
+            selected = _gates(options)
             group = pytest.mark.xdist_group(cache.digest(options)[:8])
             items += [pytest.param(options, gate, id=f"{label}-{gate}", marks=group) for gate in (*selected, VERDICT)]
     except VoxgateError as error:

@@ -73,6 +73,7 @@ class Attention(nn.Module):
         self.head_dim = head_dim
         output = "o" if "o.weight" in weights else "out"
         self.q, self.k, self.v, self.out = (Linear(weights / name) for name in ("q", "k", "v", output))
+        self.q_rot, self.k_rot = nn.Identity(), nn.Identity()  # for a tap
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(len(x), -1, self.head_dim).transpose(0, 1)
@@ -82,8 +83,8 @@ class Attention(nn.Module):
         mask = None
         if part:
             span, cache = part
-            q, mask = span.rotate(q), span.mask
-            k, v = cache.extend(span.rotate(k), v)
+            q, mask = self.q_rot(span.rotate(q)), span.mask
+            k, v = cache.extend(self.k_rot(span.rotate(k)), v)
         return attend(q, k, v, mask).transpose(0, 1).flatten(1)
 
     def forward(self, x: Tensor, parts: Sequence[Part]) -> Tensor:
@@ -115,15 +116,16 @@ class Stem(nn.Module):
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.convs, self.activation = nn.ModuleList(Linear(weights / str(n)) for n in (0, 1)), nn.GELU()
+        self.convs = nn.ModuleList(Linear(weights / str(n)) for n in (0, 1))
+        self.activations = nn.ModuleList(nn.GELU() for _ in self.convs)
 
     def forward(self, x: Tensor, context: dict[int, Tensor] | None = None) -> Tensor:
         """With a `context` it is causal, and keeps there the frames that the next call needs."""
-        for stride, conv in enumerate(self.convs, 1):
+        for stride, (conv, activation) in enumerate(zip(self.convs, self.activations, strict=True), 1):
             if context is None:
                 x = F.pad(x, (0, 0, 1, 1))
             else:
                 x = torch.cat([context.get(stride, x.new_zeros(3 - stride, x.shape[1])), x])
                 context[stride] = x[stride - 3 :].clone()
-            x = self.activation(conv(x.unfold(0, 3, stride).flatten(1)))
+            x = activation(conv(x.unfold(0, 3, stride).flatten(1)))
         return x

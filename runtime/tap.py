@@ -7,12 +7,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from voxgate.files.dumps import RUNTIME, DumpWriter
 from voxgate.model import gates
+from voxgate.model.gates import Part
+from voxgate.runtime.layers import SwiGlu
 from voxgate.runtime.model import Model, Step
 from voxgate.runtime.text.transcript import Transcript
+
+_INPUTS = (Part.MIXED, Part.FFN_IN, Part.FFN_HIDDEN)  # of their modules; the other gates are outputs
 
 
 class Tap:
@@ -25,11 +29,14 @@ class Tap:
         self._step: Step | None = None
         self._first_position = 0
 
-    def on_output(self, gate: gates.Gate, module: object, inputs: object, output: Tensor) -> None:
+    def on_call(self, gate: gates.Gate, module: object, inputs: tuple[Tensor], output: Tensor) -> None:
+        rows = inputs[0] if gate.part in _INPUTS else output
+        if gate.part in (Part.Q_ROT, Part.K_ROT):
+            rows = rows.transpose(0, 1).flatten(1)
         if gate.side is gates.Side.ENCODER:
-            self.writer.append(gate.name, output.cpu().numpy())
+            self.writer.append(gate.name, rows.cpu().numpy())
         else:
-            self._held[gate.name] = output.cpu().numpy()
+            self._held[gate.name] = rows.cpu().numpy()
 
     def on_pass(self, module: object, inputs: tuple[Sequence[Step]]) -> None:
         self._write_held()
@@ -63,16 +70,25 @@ def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
     return lambda *arguments: hook(*arguments) if threading.get_ident() == thread else None
 
 
+def _module(model: Model, gate: gates.Gate) -> nn.Module:
+    if gate.part in (Part.CONV_0, Part.CONV_1):
+        return model.enc.embedder.activations[int(gate.part is Part.CONV_1)]
+    module = model.get_submodule((gate.host or gate.name).removesuffix(".out").removesuffix(".in"))
+    if not gate.part:
+        return module
+    last_layer = "ffn.down" if isinstance(module.ffn, SwiGlu) else "ffn.second"
+    others = {Part.ATTN_IN: "norm_attn", Part.MIXED: "attn.out", Part.FFN_IN: "ffn", Part.FFN_OUT: "ffn"}
+    return module.get_submodule((others | {Part.FFN_HIDDEN: last_layer}).get(gate.part, gate.part))
+
+
 @contextmanager
-def tapped(
-    model: Model, folder: Path, stream: bool, steps: Collection[int], only: Collection[str] | None = None
-) -> Iterator[Tap]:
-    """`only` names the activations to write, if not all."""
+def tapped(model: Model, folder: Path, stream: bool, steps: Collection[int], names: Collection[str]) -> Iterator[Tap]:
+    """`names` are the activations to write."""
     with DumpWriter(folder, RUNTIME) as writer, ExitStack() as hooks:
         tap = Tap(model, writer, stream, steps)
         hooks.enter_context(model.dec.register_forward_pre_hook(_in_this_thread(tap.on_pass)))
-        for gate in gates.Graph(model.hp):
-            if gate.name == gates.LOGITS or (gate.is_activation and (only is None or gate.name in only)):
-                module = model.get_submodule(gate.name.removesuffix(".out").removesuffix(".in"))
-                hooks.enter_context(module.register_forward_hook(_in_this_thread(partial(tap.on_output, gate))))
+        for gate in gates.Graph(model.hp, inner=names):
+            if gate.name == gates.LOGITS or (gate.is_activation and gate.name in names):
+                hook = _in_this_thread(partial(tap.on_call, gate))
+                hooks.enter_context(_module(model, gate).register_forward_hook(hook))
         yield tap

@@ -11,7 +11,7 @@ import torch
 from voxgate.audio import Audio
 from voxgate.audio.samples import gather
 from voxgate.errors import AudioError, VoxgateError
-from voxgate.model.gates import DEFAULT_STEPS
+from voxgate.model.gates import DEFAULT_STEPS, Graph, inner_gates
 from voxgate.model.hparams import CHUNK_SAMPLES, SAMPLE_RATE, TOKEN_SAMPLES
 from voxgate.model.vocabulary import STREAMING_PAD
 from voxgate.request import Request
@@ -110,11 +110,13 @@ def transcribe(
     on_text: OnText = None,
     dump: Path | None = None,
     dump_steps: Collection[int] = DEFAULT_STEPS,
+    dump_inner: Collection[str] = (),
     draft: Sequence[int] | None = (),
 ) -> Transcript:
     """Run 16 kHz mono samples, whole or in pieces as `open_audio` gives them.
 
-    `on_text` gets a Realtime model's text as it comes. `dump` is a folder for every gate.
+    `on_text` gets a Realtime model's text as it comes. `dump` is a folder for every gate, and for the inner gates
+    that match `dump_inner`.
     `draft` is the tokens that are expected, which makes a run that agrees far faster. With None, nothing is drafted.
     """
     request = request or Request()
@@ -126,7 +128,8 @@ def transcribe(
     run = transcribing(model, audio, request, NO_DRAFTS if draft is None else drafts_for(model, draft), on_text)
     if dump is None:
         return alone(model, run)
-    with tapped(model, dump, request.stream, dump_steps) as tap:
+    names = {*Graph(model.hp).names, *inner_gates(model.hp, dump_inner)}
+    with tapped(model, dump, request.stream, dump_steps, names) as tap:
         transcript = alone(model, run)
         tap.record(transcript)
     return transcript

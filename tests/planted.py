@@ -63,6 +63,11 @@ def after(module, change):
     module.register_forward_hook(lambda _, inputs, output: change(output))
 
 
+def skewed(most=1.2):
+    """A change of rows that no hypothesis covers."""
+    return lambda rows: rows * torch.linspace(1, most, rows.shape[1])
+
+
 def wrap(patcher, owner, name, wrapper):
     original = getattr(owner, name)
     patcher.setattr(owner, name, lambda *args: wrapper(original, *args))
@@ -392,7 +397,7 @@ PLANTS = [
 
     Plant("stem-padded-both-sides", "2602", STEM, patch=centred_convolutions),
     Plant("stem-both-stride-2", "2602", STEM, patch=both_stride_2),
-    Plant("conv context lost between feeds", "2602", STEM, request=Request(stream=True, stream_chunk_ms=130),
+    Plant("feed-context-lost", "2602", STEM, request=Request(stream=True, stream_chunk_ms=130),
           patch=lambda model, _: before(model.enc.embedder, lambda mel, context: (mel, {}))),
     Plant("stem-gelu-tanh", "2507", ENC0, patch=tanh_gelu("enc.embedder")),
     Plant("stem-gelu-tanh", "2602", STEM, patch=tanh_gelu("enc.embedder")),
@@ -428,14 +433,16 @@ PLANTS = [
     Plant("ada-stale-delay", "2602", DEC0, request=Request(delay_ms=960),
           patch=on_new_stream(lambda stream: setattr(stream, "_scales", stream.model.dec.ffn_scales(6)))),
     Plant("ada-gelu-tanh", "2602", DEC0, patch=tanh_gelu("dec.block")),
-    Plant("a matrix 10% too large", "2507", "dec.block.1.out", tensors(lambda w: w * 1.1, "dec.blocks.1.ffn.down.*")),
+    Plant("weight-scaled", "2507", "dec.block.1.out", tensors(lambda w: w * 1.1, "dec.blocks.1.ffn.down.*")),
+    Plant("a matrix with one column lost", "2507", "dec.block.1.out",
+          tensors(lambda w: w * (np.arange(w.shape[1]) > 0), "dec.blocks.1.ffn.down.*")),
     Plant("dec-block-skipped", "2507", "dec.block.2.out", patch=skipped("dec.block.2")),
     Plant("rounding-coarser", "2507", "dec.out_before_head",
           patch=lambda model, _: after(model.dec.out_before_head, lambda rows: rows.bfloat16().float())),
     Plant("F16 overflow", "2507", "dec.block.1.out", patch=overflow),
     Plant("head-tied", "2507", "dec.logits_raw",
           lambda file: file.change(lambda _: file.tensors["dec.token_embd.weight"], "dec.output.weight")),
-    Plant("cache position off by one", "2507", "dec.logits_raw.gen1",
+    Plant("dec-position-offset in the cache", "2507", "dec.logits_raw.gen1",
           patch=on_past("dec", rotated_at(lambda at: at + (len(at) == 1)))),
     Plant("cache axes swapped", "2507", "dec.logits_raw.gen1", patch=cache_axes_swapped),
 

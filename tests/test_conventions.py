@@ -25,7 +25,7 @@ from tests.helpers import (
     model,
     rewritten,
 )
-from tests.planted import after, before, planted_dump, tanh_gelu, wrap
+from tests.planted import after, before, planted_dump, skewed, tanh_gelu, wrap
 from tests.sensitivity import round_like_ggml
 from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
@@ -223,10 +223,10 @@ def test_coarser_rounding_is_named_with_an_option_that_passes(case, tmp_path):
     assert_passes(checked(name, candidate=tmp_path, arithmetic=option))
 
 
-@pytest.mark.parametrize(("patches", "arithmetic", "excess"), [([], "f32", 1.002), ([like_ggml], "ggml", 1.02)])
+@pytest.mark.parametrize(("patches", "arithmetic", "excess"), [([], "f32", 1.004), ([like_ggml], "ggml", 1.04)])
 def test_a_small_fault_is_not_taken_for_rounding(patches, arithmetic, excess, tmp_path):
     def slightly_wrong(model, _):
-        after(model.dec.block[1].ffn, lambda rows: rows * excess)
+        after(model.dec.block[1].ffn, skewed(excess))
 
     report = checked("2602", candidate=planted_dump("2602", tmp_path, *patches, slightly_wrong), arithmetic=arithmetic)
     assert faults_of(report) == [("dec.block.1.out", None)]

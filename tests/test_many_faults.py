@@ -19,7 +19,7 @@ from tests.helpers import (
     model,
     rewritten,
 )
-from tests.planted import PLANTS, after, planted_dump, right_padding, tanh_gelu, unfilled
+from tests.planted import PLANTS, after, planted_dump, right_padding, skewed, tanh_gelu, unfilled
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.report import summary
 
@@ -32,7 +32,7 @@ GROUPS = {
         ["enc-positions-missing", "enc-positions-16-bit"], ["enc-gelu-tanh"], ["enc-query-unscaled"],
         ["proj-gelu-tanh", "proj-frame-order reversed"], ["audio-rounded-to-bf16"],
         ["dec-rope-theta", "dec-rope-adjacent"], ["dec-gate-up-swapped", "dec-norms-swapped"], ["dec-norm-eps"],
-        ["a matrix 10% too large"], ["head-tied"], ["tokens-not-argmax"],
+        ["a matrix with one column lost"], ["head-tied"], ["tokens-not-argmax"],
     ],
     "2602": [
         ["mel-window-symmetric", "mel-filterbank-unnormalised"], ["padding-right-missing", "padding-left-missing"],
@@ -64,26 +64,29 @@ def test_two_to_four_faults_at_once(seed, tmp_path):
     assert [fault.gate for fault in report.faults] == sorted((gate for gate, _ in planted), key=report.order.index)
 
 
-def scaled(*modules):
+def skewing(*modules):
     def patch(loaded, _):
         for name in modules:
-            after(loaded.get_submodule(name), lambda rows: rows * 1.1)
+            after(loaded.get_submodule(name), skewed())
 
     return patch
 
 
 def test_an_unknown_mistake_in_every_block_is_one_fault_and_in_some_blocks_several(tmp_path):
     planted_dump(
-        "2507", tmp_path, scaled(*(f"dec.block.{n}.ffn" for n in range(3)), "enc.block.0.ffn", "enc.block.2.ffn")
+        "2507", tmp_path, skewing(*(f"dec.block.{n}.ffn" for n in range(3)), "enc.block.0.ffn", "enc.block.2.ffn")
     )
     gates = ["enc.block.0.out", "enc.block.2.out", "dec.block.0.out"]
     assert faults_of(checked("2507", candidate=tmp_path)) == [(gate, None) for gate in gates]
 
 
 def test_a_fault_of_the_decoding_step_shows_beside_a_named_one_in_the_blocks(tmp_path):
-    patches = (BY_LABEL[f"{name} (2507)"].patch for name in ("dec-kv-heads-tiled", "cache position off by one"))
+    patches = (BY_LABEL[f"{name} (2507)"].patch for name in ("dec-kv-heads-tiled", "dec-position-offset in the cache"))
     report = checked("2507", candidate=planted_dump("2507", tmp_path, *patches))
-    assert faults_of(report) == [("dec.block.0.out", "dec-kv-heads-tiled"), ("dec.logits_raw.gen1", None)]
+    assert faults_of(report) == [
+        ("dec.block.0.out", "dec-kv-heads-tiled"),
+        ("dec.logits_raw.gen1", "dec-position-offset"),
+    ]
 
 
 def test_a_gate_inherits_only_from_its_ancestors(tmp_path):
@@ -103,7 +106,7 @@ def test_an_absurd_input_blames_nothing_after_it(tmp_path):
 
 
 def test_the_stages_after_a_wrong_length_are_judged_on_that_length(tmp_path):
-    report = checked("2602", candidate=planted_dump("2602", tmp_path, unfilled, scaled("dec.block.1.ffn")))
+    report = checked("2602", candidate=planted_dump("2602", tmp_path, unfilled, skewing("dec.block.1.ffn")))
     assert faults_of(report) == [("enc.mel.in", "padding-last-token-unfilled"), ("dec.block.1.out", None)]
     assert report.faults[0].message == "Has 786 of 792 frames, and all 786 agree."
 
@@ -126,12 +129,12 @@ def test_an_allowed_fault_is_replayed_and_the_rest_is_judged_as_tightly(family, 
         ("dec.block.0.out", "dec-kv-heads-tiled")
     ]
 
-    planted_dump(family, tmp_path, *kept, lambda loaded, _: after(loaded.proj, lambda rows: rows * 1.0001))
+    planted_dump(family, tmp_path, *kept, lambda loaded, _: after(loaded.proj, skewed(1.0002)))
     assert faults_of(checked(family, candidate=tmp_path, allow=allow)) == [("proj.out", None)]
 
 
 def test_every_view_shows_every_fault(cli, tmp_path):
-    planted_dump("tiny-2602", tmp_path / "dump", right_padding(5), tanh_gelu("proj"), scaled("dec.block.20.ffn"))
+    planted_dump("tiny-2602", tmp_path / "dump", right_padding(5), tanh_gelu("proj"), skewing("dec.block.20.ffn"))
     views = ["--json", "r.json", "--junit", "r.xml", "--markdown", "r.md", "--html", "r.html"]
     arguments = ["check", model("tiny-2602"), "--candidate", "dump", "--audio", SHORT, "--no-screen"]
     result = cli(*arguments, *views)

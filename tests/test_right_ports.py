@@ -59,7 +59,7 @@ def test_every_delay(delay, clip, stream):
     report = checked("2602", clip, request=Request(delay_ms=delay, stream=stream, stream_chunk_ms=170), screen=False)
     assert_every_gate_holds_at_float32(report)
     assert ("stream.logits_raw.gen8" in [gate.name for gate in report.gates]) == stream
-    assert any("Not exercised" in note for note in report.notes) == (clip == SHORT)
+    assert any("Not exercised: no " in note for note in report.notes) == (clip == SHORT)
 
 
 @pytest.mark.parametrize("options", [{}, ENGINE], ids=["runtime", "engine"])

@@ -14,6 +14,7 @@ from tests.planted import (
     picking,
     planted_dump,
     right_padding,
+    skewed,
     unfilled,
 )
 from voxgate.audio import load_audio
@@ -89,7 +90,7 @@ def test_another_delay_is_one_fault(tmp_path):
 
 def test_a_gross_fault_after_undumped_blocks_has_its_own_entry(tmp_path):
     def two_faults(loaded, _):
-        after(loaded.dec.block[0].ffn, lambda rows: rows * 1.1)
+        after(loaded.dec.block[0].ffn, skewed())
         after(loaded.dec.out_before_head, lambda rows: rows.roll(1, 1))
 
     without(planted_dump("2602", tmp_path, two_faults), "dec.block.1.out", "dec.block.2.out")

@@ -33,10 +33,10 @@ from voxgate.request import Request
 BY_LABEL = {plant.label: plant for plant in PLANTS}
 QUICK = [
     *("mel-window-symmetric (2507)", "mel-chunks-padded-alone (2507)", "padding-left-missing (2602)"),
-    *("conv context lost between feeds (2602)", "enc-gelu-tanh and in the stem (2507)", "proj-gelu-tanh (2507)"),
+    *("feed-context-lost (2602)", "enc-gelu-tanh and in the stem (2507)", "proj-gelu-tanh (2507)"),
     *("enc-bias-dropped in block 2 (2602)", "dec-rope-adjacent (2507)", "dec-norm-eps (2507)"),
     "ada-stale-delay (2602)",
-    *("a matrix 10% too large (2507)", "head-tied (2507)", "cache position off by one (2507)"),
+    *("a matrix with one column lost (2507)", "head-tied (2507)", "dec-position-offset in the cache (2507)"),
     *(
         "prompt-begin-audio-missing (2507)",
         "a text token taken for a stop (2507)",

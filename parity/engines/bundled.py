@@ -13,8 +13,8 @@ from typing import Any
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job
+from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Graph, Side
+from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.support.terminal import log
 
 
@@ -59,10 +59,10 @@ def _blocks_up_to(gate: Gate) -> int | None:
 
 def _extent(job: Job) -> dict[str, Any]:
     """How far the runtime must go for the wanted gates."""
-    last = job.gates[-1] if job.gates else None
-    if last is None or (last.axis in (Axis.STEP, Axis.SYMBOL) and last.name != PROMPT):
+    last = job.gates[-1]
+    if last.axis in (Axis.STEP, Axis.SYMBOL) and last.name != PROMPT:
         return {}
-    only = {"only": [gate.name for gate in job.gates], "steps": []}
+    only: dict[str, Any] = {"gates": [gate.name for gate in job.gates], "steps": []}
     if all(gate.side is Side.ENCODER for gate in job.gates):
         return only | {"decodes": False, "encoder_blocks": _blocks_up_to(last)}
     if job.hp.family.streams:  # each position is fed the token before it, which takes the whole model
@@ -70,7 +70,7 @@ def _extent(job: Job) -> dict[str, Any]:
     return only | {"decoder_blocks": _blocks_up_to(last) if last.side is Side.DECODER else 0, "max_tokens": 1}
 
 
-class BundledRuntime:
+class BundledRuntime(Engine):
     def __init__(self) -> None:
         self._child: _Child | None = None
         self._one_job = threading.RLock()
@@ -91,7 +91,8 @@ class BundledRuntime:
         request = replace(job.request, max_tokens=cap)
         job.samples.tofile(samples := folder / ".samples")
         paths = {"gguf": job.gguf, "samples": samples, "folder": folder}
-        orders = {name: str(path.absolute()) for name, path in paths.items()}
+        orders: dict[str, Any] = {name: str(path.absolute()) for name, path in paths.items()}
+        orders["gates"] = [*Graph(job.hp).names, *(gate.name for gate in job.gates if gate.part)]
         with self._one_job:
             child = self.prepare()
             try:

@@ -27,7 +27,7 @@ class Orders:
     folder: str
     request: Request
     steps: list[int]
-    only: list[str] | None = None  # the activations to dump, if not all
+    gates: list[str]  # to dump
     decodes: bool = True
     encoder_blocks: int | None = None  # to run, if not all
     decoder_blocks: int | None = None
@@ -45,7 +45,7 @@ class _Progress(logging.Handler):
 def run(orders: Orders) -> None:
     request, samples = orders.request, np.fromfile(orders.samples, np.float32)
     model = load(orders.gguf, request.device)
-    with tapped(model, Path(orders.folder), request.stream, orders.steps, orders.only) as tap:
+    with tapped(model, Path(orders.folder), request.stream, orders.steps, set(orders.gates)) as tap:
         model.enc.block = model.enc.block[: orders.encoder_blocks]
         model.dec.block = model.dec.block[: orders.decoder_blocks]
         if orders.decodes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,29 @@ from voxgate.request import Request
 DECODED_TOKENS = 32  # of a 2507 model, unless --max-tokens says otherwise
 
 
+class Knob(StrEnum):
+    """What a thorough check varies, if the engine lets it."""
+
+    DELAY = "other delays"
+    FEED = "odd feed sizes"
+    LENGTH = "a clip of exactly 30 s"
+    RATE = "resampling from 44.1 kHz stereo"
+
+    def applies_to(self, hp: Hyperparameters) -> bool:
+        return hp.family.streams or self not in (Knob.DELAY, Knob.FEED)
+
+
+class PortFailed(Exception):
+    """The user's own port crashed, hung or wrote nothing. That is a verdict, not an error."""
+
+    def __init__(self, ending: str, output: Sequence[str]) -> None:
+        self.ending, self.output = ending, output
+
+    def lines(self, audio: str) -> tuple[str, ...]:
+        printed = "Its last lines:" if self.output else "It printed nothing."
+        return f"On {audio}, the port {self.ending}. {printed}", *(f"| {line}" for line in self.output)
+
+
 @dataclass(frozen=True)
 class Job:
     hp: Hyperparameters
@@ -24,6 +48,8 @@ class Job:
     gguf: Path | None = None
     steps: Collection[int] = ()  # whose logits are wanted
     gates: Sequence[Gate] = ()  # in order, if only some will be judged: an engine may stop after them
+    model: Path | None = None  # the checkpoint's folder
+    original: tuple[np.ndarray, int] | None = None  # what the samples were mixed and resampled from, and its rate
 
 
 @dataclass(frozen=True)
@@ -41,5 +67,8 @@ class Candidate:
 
 
 class Engine(Protocol):
+    knobs: Collection[Knob] = (Knob.DELAY, Knob.FEED, Knob.LENGTH)
+    reads_gguf: bool = True
+
     def run(self, job: Job, folder: Path) -> Candidate:
         """Run the port, with `folder` for what it writes."""

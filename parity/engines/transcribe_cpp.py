@@ -17,7 +17,7 @@ from voxgate.files.dumps import Dump
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
 from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
 from voxgate.parity.arithmetic import Arithmetic, Rounding
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job
+from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.request import Request
 
 _SIDECAR_KEYS = {"name", "stage", "shape", "dtype", "layout", "min", "max", "mean", "source"}
@@ -91,7 +91,7 @@ def _context(job: Job) -> int:
     return min(audio_tokens + len(job.request.prompt.encode()) + answer + _SPARE_TOKENS, job.hp.decoder.positions)
 
 
-class TranscribeCpp:
+class TranscribeCpp(Engine):
     def run(self, job: Job, folder: Path) -> Candidate:
         request = job.request
         if job.hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):

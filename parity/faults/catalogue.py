@@ -1,4 +1,4 @@
-"""The faults that voxgate can name by replaying them. Most leave a plausible transcript."""
+"""The faults that ports are known to have made, for which every check is screened. Most leave a plausible text."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from voxgate.model.family import CHUNKED, REALTIME, Family
-from voxgate.model.gates import ENCODED, FUSED, HIDDEN, MEL, PROJECTED, STEM, Side
+from voxgate.model.gates import FUSED, MEL, PROJECTED, STEM
 from voxgate.model.hparams import FRAMES_PER_TOKEN
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.faults.forms import Form, KnownFault
+from voxgate.parity.faults.numbers import numbers
+from voxgate.parity.faults.structure import CHOICE_FORMS
+from voxgate.parity.faults.tensors import weights_of
 from voxgate.parity.reference import patches as p
-from voxgate.parity.reference.model import ALL_LOGITS, WHISPER_STEM
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference.model import ALL_LOGITS, WHISPER_STEM, Case
 from voxgate.parity.reference.weights import EMBEDDING
 
 
@@ -25,10 +27,6 @@ def _by_token(frames: torch.Tensor) -> torch.Tensor:
     return frames.unfold(0, FRAMES_PER_TOKEN, FRAMES_PER_TOKEN).mT
 
 
-_TANH_GELU, _EXACT_GELU = (
-    p.arguments(F.gelu, approximate="tanh"),
-    "Use the exact GELU (erf), not the tanh approximation.",
-)
 _STEMS, _DECODER = f"{WHISPER_STEM} {STEM}", "dec.block.*"
 
 
@@ -60,7 +58,6 @@ def _frontend() -> Iterator[KnownFault]:
 
 def _stem() -> Iterator[KnownFault]:
     added, table = WHISPER_STEM, "embed_positions.weight"
-    yield _fault(_STEMS, "stem-gelu-tanh", _EXACT_GELU, _TANH_GELU)
     yield _fault(_STEMS, "stem-padded-both-sides", "Pad the convolutions on the left only: two frames, then one.",
                  p.call(F.pad, lambda pad, x, *_, **__: pad(x, (1, 1))), family=REALTIME)
     yield _fault(added, "enc-positions-missing", "Add enc.pos_emb.weight after the stem.",
@@ -74,45 +71,30 @@ def _stem() -> Iterator[KnownFault]:
                  p.weights(lambda rows: rows.bfloat16().float(), table), right_in=(Rounding.F16, Rounding.BF16))
 
 
-def _stack(side: str, last_norm: str, rotary_in: Family | None) -> Iterator[KnownFault]:
-    blocks, crossing = f"{side}.block.*", f"a clip longer than the {side}oder's window"
-    yield _fault(f"{blocks} {last_norm}", f"{side}-norm-eps", "Use the model's norm epsilon, not 1e-6.",
-                 p.attributes(eps=lambda _: 1e-6, variance_epsilon=lambda _: 1e-6))
+def _stack(side: str, rotary_in: Family | None) -> Iterator[KnownFault]:
+    blocks = f"{side}.block.*"
+    crossing = {"family": REALTIME, "needs": f"a clip longer than the {side}oder's window", "in_few_rows": True}
     yield _fault(blocks, f"{side}-norms-swapped", "norm_attn goes before attention, norm_ffn before the FFN.",
                  p.swapped(("self_attn_layer_norm", "final_layer_norm"),
                            ("input_layernorm", "post_attention_layernorm")))
-    yield _fault(blocks, f"{side}-query-unscaled", "Scale the attention scores by 1 / sqrt(head_dim).",
-                 p.attributes(scaling=lambda _: 1.0))
-    yield _fault(blocks, f"{side}-query-scaled-twice", "Scale by 1 / sqrt(head_dim) once: the query or the scores.",
-                 p.attributes(scaling=lambda scale: scale * scale))
     yield _fault(blocks, f"{side}-gate-up-swapped", "SiLU goes on ffn.gate (w1), and ffn.up (w3) multiplies it.",
                  p.swapped(("mlp.gate_proj", "mlp.up_proj")), family=rotary_in)
-    yield _fault(blocks, f"{side}-rope-adjacent", "Rotate halves (NEOX), not pairs: q and k are in HF's order.",
-                 p.adjacent_rope, family=rotary_in)
-    yield _fault(blocks, f"{side}-rope-theta", "Use the model's own RoPE theta, not a default.",
-                 *map(p.rope, (1e4, 1e6, 1e8)), family=rotary_in)
+    yield _fault(blocks, f"{side}-rope-adjacent",
+                 "Rotate halves (NEOX) if q and k are in HF's order, and adjacent pairs if they are in Mistral's own.",
+                 p.rope(reordered=1), p.rope(reordered=-1), family=rotary_in)
     yield _fault(blocks, f"{side}-rope-frequencies-16-bit", "Keep the RoPE frequencies in float32.",
                  p.rope(frequencies=torch.bfloat16), p.rope(frequencies=torch.float16), family=rotary_in)
     yield _fault(blocks, f"{side}-rope-positions-16-bit", "Keep the RoPE positions in float32.",
                  p.rope(positions=torch.bfloat16), family=rotary_in, needs="over 256 positions")
     yield _fault(blocks, f"{side}-mask-not-causal", "Mask the positions after each query.",
                  p.mask(lambda q, k, window: q - k < window), family=rotary_in)
-    yield _fault(blocks, f"{side}-window-too-wide", "A query sees `window` keys, its own among them.",
-                 p.mask(lambda q, k, window: (k <= q) & (q - k <= window)), family=REALTIME, needs=crossing)
-    yield _fault(blocks, f"{side}-window-too-narrow", "A query sees `window` - 1 keys before its own.",
-                 p.mask(lambda q, k, window: (k <= q) & (q - k < window - 1)), family=REALTIME, needs=crossing)
     yield _fault(blocks, f"{side}-window-ignored", "Mask the keys that are `window` or more positions back.",
-                 p.mask(lambda q, k, window: k <= q), family=REALTIME, needs=crossing)
+                 p.mask(lambda q, k, window: k <= q), **crossing)
     yield _fault(blocks, f"{side}-window-reset", "Slide the window with each position, not in blocks.",
-                 p.mask(lambda q, k, window: (k <= q) & (k // window == q // window)), family=REALTIME, needs=crossing)
+                 p.mask(lambda q, k, window: (k <= q) & (k // window == q // window)), **crossing)
 
 
-def _encoder() -> Iterator[KnownFault]:
-    biases = [["q_proj"], ["v_proj"], ["o_proj", "out_proj"], ["fc1"], ["fc2", "down_proj"]]
-    yield _fault("enc.block.*", "enc-gelu-tanh", _EXACT_GELU, _TANH_GELU, family=CHUNKED)
-    yield _fault("enc.block.*", "enc-bias-dropped", "Add every bias: q, v, the attention output and the FFN.",
-                 *(p.weights(torch.zeros_like, *(f"{layer}.bias" for layer in layers)) for layers in biases))
-    yield _fault(PROJECTED, "proj-gelu-tanh", _EXACT_GELU, _TANH_GELU)
+def _projector() -> Iterator[KnownFault]:
     yield _fault(PROJECTED, "proj-frame-order", "Join four frames end to end, the earliest first.",
                  p.around(lambda _, run, x: run(_by_token(x).flip(1).reshape(-1, x.shape[1]))),
                  p.around(lambda _, run, x: run(_by_token(x).mT.reshape(-1, x.shape[1]))))
@@ -130,11 +112,8 @@ def _decoder() -> Iterator[KnownFault]:
                  p.tiled_kv_heads)
     yield _fault(_DECODER, "ada-scale-missing", "Multiply each FFN's input by 1 + ada(time embedding).",
                  p.weights(torch.zeros_like, "linear2.weight"), family=REALTIME)
-    yield _fault(_DECODER, "ada-gelu-tanh", _EXACT_GELU, _TANH_GELU, family=REALTIME)
     yield _fault(_DECODER, "ada-sines-first", "The time embedding has its cosines first, then its sines.",
                  p.time_condition(lambda _, condition: condition.roll(condition.shape[-1] // 2, -1)), family=REALTIME)
-    yield _fault(_DECODER, "ada-stale-delay", "Compute the ada scales again whenever the delay changes.",
-                 p.stale_delay(6), p.stale_delay(30), family=REALTIME)
     yield _fault(ALL_LOGITS, "head-tied", "A 2507 model has a head of its own: dec.output.weight.",
                  p.attributes(table=lambda _: EMBEDDING), family=CHUNKED)
 # fmt: on
@@ -143,16 +122,20 @@ def _decoder() -> Iterator[KnownFault]:
 REPLAYED = [
     *_frontend(),
     *_stem(),
-    *_stack("enc", ENCODED, rotary_in=REALTIME),
-    *_encoder(),
-    *_stack("dec", HIDDEN, rotary_in=None),
+    *_stack("enc", rotary_in=REALTIME),
+    *_projector(),
+    *_stack("dec", rotary_in=None),
     *_decoder(),
 ]
-FORMS = [form for fault in REPLAYED for form in fault.forms]
-SKIPPED = {side: KnownFault(f"{side}-block-skipped", "Run every block.", f"{side}.block.*") for side in Side}
-_NOTHING_DONE = p.around(lambda _, run, x: x)
+_FORMS = [form for fault in REPLAYED for form in fault.forms]
 
 
-def skipping(block: Stage) -> Form:
-    """Its value is the block's number."""
-    return Form(SKIPPED[block.side], _NOTHING_DONE, block.block, frozenset([block.gate]))
+def listed(case: Case) -> list[Form]:
+    """With the usual wrong choices, numbers and weights."""
+    hp = case.hp
+    tanh = [f"{place}-gelu-tanh" for place in ("stem", "proj", "ada" if hp.family.streams else "enc")]
+    choices = [form for form in CHOICE_FORMS if form.fault.id in tanh]
+    usual = [number.at(value) for number in numbers(hp, case.delay) for value in number.usual if value != number.right]
+    block = next(stage for stage in case.stages if stage.stack)
+    biases = [weight for weight in weights_of(hp, block) if weight.key.endswith("bias") and "norm" not in weight.key]
+    return [*_FORMS, *choices, *usual, *(bias.dropped for bias in biases)]

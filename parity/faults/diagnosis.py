@@ -34,7 +34,7 @@ def named(result: GateResult, cause: Cause) -> Fault:
     remedy = " Or: ".join(fault.remedy for fault in cause.suspects)
     first_row = result.first_row if cause.first_row is None else cause.first_row
     ids = tuple(fault.id for fault in cause.suspects)
-    return Fault(result.name, result.message, ids, remedy, first_row, cause.form.value)
+    return Fault(result.name, result.message, ids, remedy, first_row, cause.form.value, cause.weights)
 
 
 def diagnose(measured: Measured, declared: Assumptions) -> Diagnosis:
@@ -95,13 +95,19 @@ class _Rounds:
         # A search costs some forty replays of the segment, and a fault that no entry covers defeats it in every block.
         if blocks and self.searched_in_vain[blocks[-1].side] >= (_SEARCHES_IN_VAIN if len(blocks) == 1 else 1):
             return Explanation(self.declared, proved=False)
-        explanation = explainer.afresh(starts)
+        # After a wrong block that the wider search did not explain, the next is most likely wrong in the same way.
+        explanation = explainer.afresh(starts, widely=not (blocks and self._follows_a_riddle(subject)))
         if blocks and not explanation.proved:
             self.searched_in_vain[blocks[-1].side] += 1
         return explanation
 
+    def _follows_a_riddle(self, subject: Subject) -> bool:
+        origins = [self.measured.gates.get(name) for name in self.scene.segment(subject).origin]
+        blocks = [found.subject.gate.name for found in origins if found and found.subject.stage.stack]
+        return not subject.gate.part and any(name not in self.explained for name in blocks)
+
     def _learn(self, subject: Subject, explanation: Explanation) -> None:
-        assumed, stages = explanation.assumed, self.scene.segment(subject).names
+        assumed, stages = explanation.assumed, self.scene.segment(subject).hosts
         for cause in explanation.causes:
             self.causes.setdefault(cause.form, cause)
         for form in (self.causes[form].form for form in assumed.forms):

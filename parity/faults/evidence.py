@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxgate.parity.faults.forms import Form, KnownFault
+from voxgate.parity.faults.forms import Form
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
 from voxgate.parity.judging.executor import Variation
@@ -80,6 +80,11 @@ class Estimate:
         return Screened.ABSENT if abs(self.share - 1) > max(0.5, 5 * self.spread) else Screened.CANNOT_TELL
 
     @property
+    def is_clearly_some(self) -> bool:
+        """Whether the port has half of the signature or more, of either sign."""
+        return self.spread <= _WIDEST_SPREAD and abs(self.share) > max(0.5, 6 * self.spread)
+
+    @property
     def explained(self) -> float:
         """How much smaller the squared residual is without the signature."""
         return (2 * self.share - 1) * self.energy
@@ -108,7 +113,7 @@ def estimate(samples: Sequence[Sample], direction: Mix, known: Sequence[Form] = 
 
 def stride_for(found: Tensor) -> int:
     """Evidence is taken from a sample of the rows, which bounds the memory that many replays need."""
-    return len(found) // _SAMPLED_ROWS + 1
+    return len(found) // _SAMPLED_ROWS + 1 | 1  # odd, to meet each of a token's frames
 
 
 def variations(assumed: Assumptions, forms: Sequence[Form]) -> list[Variation]:
@@ -130,14 +135,13 @@ def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence
     return Sample(subject.gate.name, replays(scene, subject, assumed, forms))
 
 
-def suspects(
-    samples: Sequence[Sample], best: Form, rivals: Sequence[Form], known: Sequence[Form] = ()
-) -> tuple[KnownFault, ...]:
-    """The best form's fault, and those of any rivals that these samples cannot rule out."""
-    faults = [best.fault]
+def suspects(samples: Sequence[Sample], best: Form, rivals: Sequence[Form], known: Sequence[Form] = ()) -> list[Form]:
+    """The best form, and any rivals with another fault or tensor that these samples cannot rule out."""
+    forms = [best]
     for rival in rivals:
-        if rival.fault not in faults and estimate(samples, {rival: 1}, known).verdict is Screened.PRESENT:
+        is_news = rival.place != best.place and all((rival.fault, rival.weight) != (f.fault, f.weight) for f in forms)
+        if is_news and estimate(samples, {rival: 1}, known).verdict is Screened.PRESENT:
             apart = estimate(samples, {best: 1, rival: -1}, [*known, rival])
             if apart.share < 4 * apart.spread:
-                faults.append(rival.fault)
-    return tuple(faults)
+                forms.append(rival)
+    return forms

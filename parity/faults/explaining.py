@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 
 from voxgate.model.gates import MEL
@@ -11,6 +12,7 @@ from voxgate.parity.faults import evidence
 from voxgate.parity.faults.coarser import coarser_rounding
 from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.faults.suspects import Search
+from voxgate.parity.faults.unlisted import MOST_BLOCKS, WideSearch
 from voxgate.parity.judging import distances
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.conventions import Convention
@@ -26,6 +28,16 @@ class Cause:
     form: Form
     suspects: tuple[KnownFault, ...]  # its own fault, and any that this audio cannot tell from it
     first_row: int | None = None
+    weights: tuple[str, ...] = ()  # likewise its tensor, and any others
+
+    @classmethod
+    def of(cls, scene: Scene, subject: Subject, without: Assumptions, suspects: Sequence[Form]) -> "Cause":
+        stages = scene.segment(subject).stages
+        blocks = {form: next(s.block for s in stages if form.reaches(scene.case, s)) for form in suspects}
+        weights = [form.weight and form.weight.format(block=blocks[form]) for form in suspects]
+        named = tuple(dict.fromkeys(filter(None, weights))) if all(weights) else ()
+        faults = tuple(dict.fromkeys(form.fault for form in suspects))
+        return cls(suspects[0], faults, _first_row_touched(scene, subject, without, suspects[0]), named)
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ class Explanation:
     causes: tuple[Cause, ...] = ()  # for the forms that were not known before
 
 
-def first_row_touched(scene: Scene, subject: Subject, without: Assumptions, form: Form) -> int | None:
+def _first_row_touched(scene: Scene, subject: Subject, without: Assumptions, form: Form) -> int | None:
     """Rows before a fault's reach are recomputed to the last few bits."""
     clean, faulty = scene.replay(subject, [without.exact, without.with_forms(form).exact])
     touched = distances.wrong_rows(faulty, clean, 1e-6) if faulty.shape == clean.shape else []
@@ -52,7 +64,6 @@ class Explainer:
     def __init__(self, scene: Scene, subject: Subject, error: float) -> None:
         self.scene, self.subject = scene, subject
         self._error = math.inf if subject.misfit else error
-        self._search = Search(scene, subject)
 
     def by_known(self, starts: Sequence[Assumptions]) -> Explanation | None:
         """By what earlier gates have shown."""
@@ -62,22 +73,28 @@ class Explainer:
         holding = (Explanation(assumed) for assumed in self._with_conventions(start) if self._holds(assumed))
         return next(holding, Explanation(start, proved=False))
 
-    def afresh(self, starts: Sequence[Assumptions]) -> Explanation:
-        """By further known faults; failing that by a convention, or by coarser rounding, with or without them."""
-        lead = self._search.ranked(starts)[0]
-        start, resized = lead.assumed, self._search.resized(lead.assumed) if self.subject.misfit else lead
+    def afresh(self, starts: Sequence[Assumptions], widely: bool) -> Explanation:
+        """By listed faults; failing that by a convention or coarser rounding; and last by the wider search."""
+        search = Search(self.scene, self.subject)
+        lead = search.best(starts)
+        start, resized = lead.assumed, search.resized(lead.assumed) if self.subject.misfit else lead
         if resized.residual == math.inf:
             return Explanation(start, proved=False)
-        tried = [resized.assumed]
-        if resized.assumed != start and (explanation := self._prove(start, resized.assumed, resized.assumed)):
+        prove, tried = partial(self._prove, search, start, resized.assumed), [resized.assumed]
+        if resized.assumed != start and (explanation := prove(resized.assumed)):
             return explanation
-        for assumed in self._search.leads(resized):
-            if explanation := self._prove(start, resized.assumed, assumed):
+        for assumed in search.leads(resized.assumed):
+            if explanation := prove(assumed):
                 return explanation
             tried.append(assumed)
         for assumed in dict.fromkeys([tried[-1], tried[0]]):
             for widened in self._widened(assumed):
-                if explanation := self._prove(start, resized.assumed, widened):
+                if explanation := prove(widened):
+                    return explanation
+        if widely and len(self.scene.segment(self.subject).blocks) <= MOST_BLOCKS:
+            search = WideSearch(self.scene, self.subject, resized.assumed)
+            for assumed in search.leads(resized.assumed):
+                if explanation := self._prove(search, start, resized.assumed, assumed):
                     return explanation
         return Explanation(tried[-1], proved=False)
 
@@ -112,18 +129,19 @@ class Explainer:
             return could_come_from_the_head(self.scene.case, at, isolated.limits)
         return at.holds
 
-    def _prove(self, start: Assumptions, resized: Assumptions, assumed: Assumptions) -> Explanation | None:
+    def _prove(
+        self, search: Search, start: Assumptions, resized: Assumptions, assumed: Assumptions
+    ) -> Explanation | None:
         """Each form beyond those of `start` must be present, or be what gave the length; others are dropped."""
         if not self._holds(assumed):
             return None
         causes = [Cause(form, (form.fault,)) for form in resized.forms if form not in start.forms]
         for form in reversed([form for form in assumed.forms if form not in resized.forms]):
             without = assumed.without(form)
-            rivals = [rival for rival in dict.fromkeys(self._search.rivals) if rival not in assumed.forms]
+            rivals = [rival for rival in dict.fromkeys(search.rivals) if rival not in assumed.forms]
             samples = [evidence.sample(self.scene, self.subject, without, [form, *rivals])]
             if evidence.estimate(samples, {form: 1}).verdict is Screened.PRESENT:
-                first_row = first_row_touched(self.scene, self.subject, without, form)
-                causes.append(Cause(form, evidence.suspects(samples, form, rivals), first_row))
+                causes.append(Cause.of(self.scene, self.subject, without, evidence.suspects(samples, form, rivals)))
             else:
                 assumed = without
         proved = is_only_noise(self.scene.compare(self.subject, assumed), self._error) if causes else False

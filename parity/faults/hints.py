@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from voxgate.model.gates import EMBEDDED, MEL, Gate
+from voxgate.model.gates import EMBEDDED, MEL, Gate, inside
 from voxgate.parity.judging import blame
 from voxgate.parity.judging.decoding import nearest_ids
 from voxgate.parity.judging.distances import Limits, distance
@@ -52,4 +52,6 @@ def for_unexplained(measured: Measured, subject: Subject, gate: Gate) -> str:
         return "Its loudness does not follow this clip's: was the dump made from other audio?"
     if gate.name == EMBEDDED and found.shape == clean.shape and _has_other_weights(scene, found, clean):
         return "The ids are right, so the port has other weights: if it read a quantised file, pass --gguf."
+    if inner := [part.name for part in inside(gate) if not subject.stage.given and not gate.part]:
+        return f"To place it at one operation, dump any of {', '.join(inner)}."
     return ""

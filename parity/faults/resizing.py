@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.model.family import REALTIME
 from voxgate.model.gates import ENCODED, MEL, PROJECTED, STEM
-from voxgate.model.hparams import HOP, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, HOP, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_SAMPLES
 from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.reference import patches as p
 from voxgate.parity.reference.model import Case
@@ -51,12 +52,26 @@ UNFILLED = KnownFault("padding-last-token-unfilled",
 MISCOUNTED = KnownFault("padding-right-miscounted",
                         "Add delay + 11 tokens of silence: a constant number fits one delay only.", MEL,
                         needs="another delay than the default")
+CHUNK_SURPLUS = KnownFault("padding-chunk-surplus", "Pad to the next 30 s only if the audio does not end on one.", MEL,
+                           needs="a clip of exactly 30 s, if it is only then")
+CHUNK_MISSING = KnownFault("padding-chunk-missing", "Fill the last chunk with silence; do not drop it.", MEL,
+                           needs="over 30 s")
 STRIDED = KnownFault("stem-both-stride-2", "Only the second convolution has stride 2.", STEM,
                      (_first_convolution_strided(2), _first_convolution_strided(1)))
 POOLED = KnownFault("proj-pooled", "Stack four frames into a token; do not pool them as well.",
                     f"{ENCODED} {PROJECTED}")
 # fmt: on
-RESIZING = [LAST_FRAME, LEFT_MISSING, RIGHT_MISSING, UNFILLED, MISCOUNTED, STRIDED, POOLED]
+RESIZING = [
+    LAST_FRAME,
+    LEFT_MISSING,
+    RIGHT_MISSING,
+    UNFILLED,
+    MISCOUNTED,
+    CHUNK_SURPLUS,
+    CHUNK_MISSING,
+    STRIDED,
+    POOLED,
+]
 
 
 def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | None:
@@ -64,7 +79,8 @@ def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | No
     if frames == len(case.padded) // HOP + 1:
         return LAST_FRAME, None
     if not case.hp.family.streams:
-        return None
+        is_surplus = frames * HOP > len(case.padded) and frames * HOP % CHUNK_SAMPLES == 0
+        return (CHUNK_SURPLUS, None) if is_surplus else None
     token = TOKEN_SAMPLES // HOP
     silence = frames - (_LEFT + len(case.samples)) / HOP
     if -_WINDOW_FRAMES - 1 < silence < token:
@@ -72,6 +88,15 @@ def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | No
     if -_WINDOW_FRAMES < silence - (case.delay + RIGHT_PAD_TOKENS) * token <= 1:
         return UNFILLED, None
     return (MISCOUNTED, silence // token) if silence > 0 else None
+
+
+def cut_after(frames: int) -> Form:
+    """For a port that dumped only the first chunks. It may never have heard the rest."""
+
+    def cut(case: Case, run: Run, samples: Tensor) -> Tensor:
+        return torch.cat([run(samples[: frames * HOP]), run(samples)[frames:]])
+
+    return Form(CHUNK_MISSING, p.around(cut))
 
 
 def resizing_forms(case: Case, frames: int) -> Iterator[Form]:

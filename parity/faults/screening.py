@@ -1,17 +1,17 @@
 """Look in the gates that hold for known faults below their noise."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from voxgate.model.gates import Side
-from voxgate.parity.faults import evidence, sketches
-from voxgate.parity.faults.catalogue import FORMS
+from voxgate.parity.faults import evidence, fitting, sketches
+from voxgate.parity.faults.catalogue import listed
 from voxgate.parity.faults.diagnosis import Diagnosis, named
 from voxgate.parity.faults.evidence import Sample, estimate
-from voxgate.parity.faults.explaining import Cause, first_row_touched
-from voxgate.parity.faults.forms import Form
-from voxgate.parity.faults.suspects import applicable
+from voxgate.parity.faults.explaining import Cause
+from voxgate.parity.faults.forms import Form, Scale
+from voxgate.parity.faults.suspects import Search, applicable
 from voxgate.parity.judging import blame
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
@@ -36,23 +36,26 @@ def _assumed(diagnosis: Diagnosis, gate: str) -> Assumptions:
 
 def screened(measured: Measured, diagnosis: Diagnosis) -> Iterator[Subject]:
     """Those that hold, and are isolated well enough."""
-    blocks_screened = Counter[Side]()
+    blocks_seen = defaultdict[Side, set[str]](set)
     for subject in measured.subjects:
         blocks = measured.scene.segment(subject).blocks
         if subject.gate.name not in diagnosis.explained or len(blocks) > 1 or blame.spoilers(measured, subject, ()):
             continue
-        blocks_screened.update(block.side for block in blocks)
-        if not blocks or blocks_screened[blocks[0].side] <= _SCREENED_BLOCKS:
+        for block in blocks:
+            blocks_seen[block.side].add(block.host)
+        if not blocks or len(blocks_seen[blocks[0].side]) <= _SCREENED_BLOCKS:
             yield subject
 
 
-def _samples(measured: Measured, diagnosis: Diagnosis, sketch: bool) -> list[Sample]:
+def _samples(measured: Measured, diagnosis: Diagnosis, wanted: list[Form], sketch: bool) -> list[Sample]:
     """Evidence from each gate that can settle an open question."""
     scene, samples = measured.scene, list[Sample]()
     for subject in screened(measured, diagnosis):
         assumed, tried = _assumed(diagnosis, subject.gate.name), {form for sample in samples for form in sample.tried}
-        forms = applicable(scene, subject, assumed)
-        if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in _OPEN]:
+        forms = applicable(scene, subject, assumed, wanted)
+        # Among inner gates, a fault shows only at its own operation.
+        unsettled = (*_OPEN, Screened.NOT_EXERCISED) if subject.stage.given else _OPEN
+        if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in unsettled]:
             samples += _of_subject(measured, subject, assumed, forms, sketch)
     return samples
 
@@ -65,12 +68,14 @@ def _of_subject(
     if not (sketch and sketches.can_be_sketched(scene, subject)):
         return [evidence.sample(scene, subject, assumed, forms)]
     few = sketches.sketch(measured, subject, assumed, forms)
-    left_open = [form for form in forms if estimate([few], {form: 1}).verdict in _OPEN]
+    verdicts = {form: estimate([few], {form: 1}).verdict for form in forms}
+    unsure = [form for form in forms if form.fault.in_few_rows and verdicts[form] is Screened.ABSENT]
+    left_open = [form for form in forms if verdicts[form] in _OPEN or form in unsure]
     few.tried -= set(left_open)
     return [few, evidence.sample(scene, subject, assumed, left_open)] if left_open else [few]
 
 
-def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, Cause]]:
+def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, list[Form]]]:
     """Each fault that is there, with the first gate that shows it. The clearest is taken out before the next."""
     known: list[Form] = []
     while True:
@@ -81,18 +86,32 @@ def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, Ca
         best = max(present, key=lambda form: estimates[form].explained)
         alone = {sample.gate: estimate([sample], {best: 1}, known) for sample in samples}
         gate = next(gate for gate, found in alone.items() if found.energy and found.share + 3 * found.spread > 0.5)
-        yield gate, Cause(best, evidence.suspects(samples, best, present, known))
+        yield gate, evidence.suspects(samples, best, present, known)
         known.append(best)
+
+
+def _refitted(measured: Measured, diagnosis: Diagnosis, samples: list[Sample], form: Form) -> Form:
+    """A number that is only a little wrong shows as some share of the signature of its usual wrong value."""
+    found = estimate(samples, {form: 1})
+    if not (form.number and form.number.scale is not Scale.WHOLE and found.is_clearly_some):
+        return form
+    clearest = min(samples, key=lambda sample: estimate([sample], {form: 1}).spread).gate
+    subject, assumed = measured.gates[clearest].subject, _assumed(diagnosis, clearest)
+    residuals = Search(measured.scene, subject).residuals
+    lead = fitting.plainest(residuals, fitting.descended(residuals, assumed.with_forms(form), assumed), assumed)
+    return lead.assumed.forms[-1]
 
 
 def screen(measured: Measured, diagnosis: Diagnosis) -> Screening:
     scene, outcomes, sketch = measured.scene, dict(diagnosis.outcomes), measured.recomputer.shortcuts
-    samples = _samples(measured, diagnosis, sketch)
-    forms = [form for form in FORMS if any(form in sample.tried for sample in samples)]
-    if sketch and any(_present(samples, forms)):  # it must be told from the others on the same rows
-        samples = _samples(measured, diagnosis, sketch=False)
+    wanted = listed(scene.case)
+    samples = _samples(measured, diagnosis, wanted, sketch)
+    usual = [form for form in wanted if any(form in sample.tried for sample in samples)]
+    forms = [_refitted(measured, diagnosis, samples, form) for form in usual]
+    if forms != usual or (sketch and any(_present(samples, forms))):  # it must be told from the others on the same rows
+        samples = _samples(measured, diagnosis, forms, sketch=False)
     present = list(_present(samples, forms))
-    for gate, cause in present:
+    for gate, suspects in present:
         subject, assumed, outcome = measured.gates[gate].subject, _assumed(diagnosis, gate), outcomes[gate]
         (clean,) = scene.replay(subject, [assumed.exact])
         message = "Within its limits, but its error holds the signature of a known fault."
@@ -102,11 +121,11 @@ def screen(measured: Measured, diagnosis: Diagnosis) -> Screening:
             message=message,
             heat_map=heat_map(scene.found(subject), clean),
         )
-        fault = named(flagged, replace(cause, first_row=first_row_touched(scene, subject, assumed, cause.form)))
+        fault = named(flagged, Cause.of(scene, subject, assumed, suspects))
         result = outcome.result if outcome.result.status is Status.FAIL else flagged
         excused = outcome.excused or outcome.result
         outcomes[gate] = replace(outcome, result=result, faults=(*outcome.faults, fault), follows=(), excused=excused)
-    known = [cause.form for _, cause in present]
+    known = [suspects[0] for _, suspects in present]
     # A fault is absent only if each of its forms is.
     caution = [Screened.NOT_EXERCISED, Screened.ABSENT, Screened.CANNOT_TELL, Screened.PRESENT]
     others = [(form.fault.id, estimate(samples, {form: 1}, known).verdict) for form in forms if form not in known]

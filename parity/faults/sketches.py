@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import MEL
-from voxgate.parity.faults.catalogue import FORMS
 from voxgate.parity.faults.evidence import NOISE_SAMPLES, Replays, Sample, stride_for, variations
 from voxgate.parity.faults.forms import Form
 from voxgate.parity.judging.assumptions import Assumptions
@@ -43,8 +42,8 @@ def _cached_changes(
         np.savez(folder / "changes.npz", *((rows - clean).cpu().numpy() for rows in others))
 
     case, code = trace.case, cache.digest_code(Path(__file__).parent)
-    asked = assumed.arithmetic, [FORMS.index(form) for form in forms], segment.origin, subject.every(stride)
-    key = cache.digest(code, trace.key(subject.gate.name), len(case.samples), case.streamed, asked)
+    asked = assumed.arithmetic, [form.label for form in forms], segment.origin, subject.every(stride)
+    key = cache.digest(code, trace.key(subject.gate.name), len(case.samples), case.delay, case.streamed, asked)
     with np.load(cache.entry("signatures", key, build) / "changes.npz") as changes:
         return [torch.from_numpy(rows).to(case.reference.device) for rows in changes.values()]
 
@@ -53,7 +52,7 @@ def sketch(measured: Measured, subject: Subject, assumed: Assumptions, forms: Se
     scene, recomputer = measured.scene.under(assumed, subject), measured.recomputer
     found = scene.found(subject)
     # Some faults of the mel touch only the frames at its edges and seams.
-    stride = max(stride_for(found), 1 if MEL in scene.segment(subject).names else len(found) // _ROWS)
+    stride = max(stride_for(found), 1 if MEL in scene.segment(subject).names else len(found) // _ROWS | 1)
     if subject.gate.is_activation and assumed == recomputer.declared and recomputer.trace_stands_in(scene, subject):
         (clean,) = scene.replay(subject, [assumed.exact], stride)
         outputs = [clean + change for change in _cached_changes(measured, subject, assumed, forms, stride)]

@@ -1,95 +1,119 @@
-"""Which known faults bring the reference closest to a port. This only proposes; a replay must then prove them."""
+"""Which faults bring the reference closest to a port. This only proposes; a replay must then prove them."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import combinations
 
-import torch.nn.functional as F
-
+from voxgate.model.gates import MEL, Side
 from voxgate.model.hparams import HOP, TOKEN_SAMPLES
-from voxgate.parity.faults import evidence
-from voxgate.parity.faults.catalogue import FORMS, skipping
+from voxgate.parity.faults import evidence, fitting
+from voxgate.parity.faults.catalogue import listed
 from voxgate.parity.faults.forms import Form
-from voxgate.parity.faults.resizing import resizing_forms
+from voxgate.parity.faults.numbers import position_offset
+from voxgate.parity.faults.resampler import RESAMPLER_FORMS
+from voxgate.parity.faults.residuals import Lead, Residuals
+from voxgate.parity.faults.resizing import cut_after, resizing_forms
+from voxgate.parity.faults.rows import Misplaced
+from voxgate.parity.faults.structure import skipping
+from voxgate.parity.judging import distances
 from voxgate.parity.judging.assumptions import Assumptions
-from voxgate.parity.judging.distances import row_sizes
-from voxgate.parity.judging.scene import Scene, Subject, every
+from voxgate.parity.judging.scene import Scene, Subject
 
-_ROUNDS = 4
-_RIVALS = 5
+RIVALS = 5
 _LEAST_GAIN = 0.02  # of the squared residual, for a further form to be worth a try
 
 
-@dataclass(frozen=True)
-class Lead:
-    assumed: Assumptions
-    residual: float  # squared, with each row counted by its own size
-    likeness: float = 0  # the cosine between what it changes and what the port does
-
-
-def applicable(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form] = FORMS) -> list[Form]:
+def applicable(scene: Scene, subject: Subject, assumed: Assumptions, forms: Iterable[Form]) -> list[Form]:
     """The forms that would change the subject, and be a further fault under these assumptions."""
-    stages, had = scene.segment(subject).stages, {form.fault for form in assumed.forms if not form.only}
+    stages, had = scene.segment(subject).stages, {form.place for form in assumed.forms if not form.only}
     return [
         form
         for form in forms
-        if form.fault not in had
+        if form.place not in had
         and form not in assumed.forms
         and any(form.reaches(scene.case, s) and assumed.arithmetic[s.side] not in form.fault.right_in for s in stages)
     ]
 
 
+def misplaced(scene: Scene, subject: Subject, assumed: Assumptions) -> Misplaced:
+    """Beside all of the reference's rows, even if a right port need not dump them all."""
+    to_the_end = replace(subject, rows=slice(subject.rows.start, None))
+    clean, *imitations = scene.replay(to_the_end, assumed.variations)
+    found, limits = scene.found(subject), distances.Limits.derive(clean, imitations)
+    count, above_noise = min(len(found), len(clean)), max(distances.TENSOR_FLOOR, distances.MARGIN * limits.row_noise)
+    return Misplaced(subject.stage, found, clean, distances.wrong_rows(found[:count], clean[:count], above_noise))
+
+
 class Search:
+    """Among the listed faults, which are few enough to try on all rows."""
+
+    rounds = 4
+
     def __init__(self, scene: Scene, subject: Subject) -> None:
         self.scene, self.subject = scene, subject
-        found = scene.found(subject)
-        self._rows, self._stride = len(found), 1 if subject.misfit else evidence.stride_for(found)
-        self._found = every(self._stride, found)
-        self._sizes = row_sizes(self._found)[:, None]
         self.rivals: list[Form] = []  # the runners-up
 
-    def ranked(self, options: Sequence[Assumptions]) -> list[Lead]:
-        """The best first. Likeness is to what the port changes from the first option."""
-        outputs = self.scene.replay(self.subject, [option.exact for option in options], self._stride)
-        leads, unexplained = [], None
-        for option, rows in zip(options, outputs, strict=True):
-            if rows.shape != self._found.shape or not rows.isfinite().all():
-                leads.append(Lead(option, math.inf))
-                continue
-            left = ((self._found - rows) / self._sizes).flatten()
-            unexplained = left if unexplained is None else unexplained
-            likeness = F.cosine_similarity(unexplained - left, unexplained, dim=0, eps=1e-30)
-            leads.append(Lead(option, float(left.square().sum()), float(likeness)))
-        return sorted(leads, key=lambda lead: lead.residual)
+    @cached_property
+    def residuals(self) -> Residuals:
+        stride = 1 if self.subject.misfit else evidence.stride_for(self.scene.found(self.subject))
+        return Residuals(self.scene, self.subject, stride)
+
+    def with_each(self, start: Assumptions, forms: Iterable[Form]) -> list[Lead]:
+        usable = applicable(self.scene, self.subject, start, forms)
+        return self.residuals.leads(start, [start.with_forms(form) for form in usable])
+
+    def best(self, options: Sequence[Assumptions]) -> Lead:
+        return self.residuals.best(options[0], options)
 
     def resized(self, start: Assumptions) -> Lead:
         """With the fault that gives the port's length, if there is one."""
-        frames = self._rows * TOKEN_SAMPLES // HOP // self.subject.gate.rows_per_token
-        forms = applicable(self.scene, self.subject, start, list(resizing_forms(self.scene.case, frames)))
-        return self.ranked([start, *(start.with_forms(form) for form in forms)])[0]
+        frames = len(self.scene.found(self.subject)) * TOKEN_SAMPLES // HOP // self.subject.gate.rows_per_token
+        leads = [self.best([start]), *self.with_each(start, resizing_forms(self.scene.case, frames))]
+        best = min(leads, key=lambda lead: lead.residual)
+        moved = self.with_each(start, misplaced(self.scene, self.subject, start).forms())
+        return next((lead for lead in moved if lead.residual < best.residual / 2 - self.residuals.floor), best)
+
+    def listed_forms(self) -> Iterator[Form]:
+        case, subject = self.scene.case, self.subject
+        yield from listed(case)
+        yield from RESAMPLER_FORMS if case.original else ()
+        for block in self.scene.segment(subject).whole_blocks:
+            if block is subject.stage or block.gate not in self.scene.anchors:
+                yield skipping(block)
+        if subject.gate.name == MEL and not case.hp.family.streams and subject.until < case.audio_tokens:
+            yield cut_after(subject.rows.stop)
+        if subject.gate.step is not None:
+            yield from map(position_offset(Side.DECODER, len(case.prompt)).at, (1, -1))
 
     def _one_step_on(self, lead: Lead) -> Lead:
-        start, blocks = lead.assumed, self.scene.segment(self.subject).blocks
-        unseen = [block for block in blocks if block is self.subject.stage or block.gate not in self.scene.anchors]
-        forms = applicable(self.scene, self.subject, start, [*FORMS, *map(skipping, unseen)])
-        singles = [one for one in self.ranked([start, *map(start.with_forms, forms)]) if one.assumed != start]
+        start = lead.assumed
+        singles = sorted(self.with_each(start, self.listed_forms()), key=lambda one: one.residual)
         if not singles:
             return lead
-        self.rivals += [single.assumed.forms[-1] for single in singles[:_RIVALS]]
+        self.rivals += [single.assumed.forms[-1] for single in singles[:RIVALS]]
         if singles[0].residual < lead.residual / 10:
             return singles[0]
         # Two gross faults do not add up, so neither need help by itself.
         alike = [one.assumed.forms[-1] for one in sorted(singles, key=lambda one: -one.likeness) if one.likeness > 0.2]
-        pairs = [start.with_forms(a, b) for a, b in combinations(alike[:_RIVALS], 2) if a.fault != b.fault]
-        best_pair = self.ranked(pairs)[0] if pairs else lead
+        pairs = [start.with_forms(a, b) for a, b in combinations(alike[:RIVALS], 2) if a.place != b.place]
+        best_pair = self.residuals.best(start, pairs)
         return best_pair if best_pair.residual < 0.8 * singles[0].residual else singles[0]
 
-    def leads(self, lead: Lead) -> Iterator[Assumptions]:
+    def _refitted(self, lead: Lead, known: Assumptions) -> Lead:
+        """A usual value may only be near the port's. But with another fault left, a fit would take up some of that."""
+        closer = fitting.descended(self.residuals, lead.assumed, known)
+        return fitting.plainest(self.residuals, closer, known) if closer.residual < 0.9 * lead.residual else lead
+
+    def leads(self, known: Assumptions) -> Iterator[Assumptions]:
         """Ever more faults, for as long as they help."""
-        for _ in range(_ROUNDS):
+        lead = self.best([known])
+        for _ in range(self.rounds):
             further = self._one_step_on(lead)
-            if not further.residual < (1 - _LEAST_GAIN) * lead.residual:
+            if not self._helps(further, lead):
                 return
             lead = further
-            yield lead.assumed
+            yield self._refitted(lead, known).assumed
+
+    def _helps(self, further: Lead, lead: Lead) -> bool:
+        return further.residual < (1 - _LEAST_GAIN) * lead.residual

@@ -3,10 +3,16 @@
 import re
 from itertools import groupby
 
+from voxgate.model.hparams import CHUNK_SAMPLES, TOKEN_SAMPLES
 from voxgate.model.vocabulary import AUDIO, BEGIN_AUDIO, CONTROL_TOKENS
-from voxgate.parity.faults.catalogue import REPLAYED, SKIPPED
+from voxgate.parity.faults.catalogue import REPLAYED
 from voxgate.parity.faults.forms import KnownFault
-from voxgate.parity.faults.resizing import RESIZING
+from voxgate.parity.faults.numbers import FITTED
+from voxgate.parity.faults.resampler import RESAMPLER
+from voxgate.parity.faults.resizing import CHUNK_MISSING, CHUNK_SURPLUS, RESIZING
+from voxgate.parity.faults.rows import OF_ROWS
+from voxgate.parity.faults.structure import CHOICES, SKIPPED
+from voxgate.parity.faults.tensors import OF_WEIGHTS
 from voxgate.parity.judging.wording import plain
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.prompts import Prompter
@@ -29,7 +35,8 @@ SPLIT = KnownFault("text-split-characters", "Join the tokens' bytes before decod
                    needs="a character split across tokens")
 # fmt: on
 _OTHERS = [COARSER, NO_BEGIN_AUDIO, TEMPLATE, ONE_SHORT, TOKENISED, NOT_ARGMAX, REPEAT_GUARD, CONTROL_IDS, SPLIT]
-FAULTS = {fault.id: fault for fault in [*REPLAYED, *SKIPPED.values(), *RESIZING, *_OTHERS]}
+_OF_STAGES = [*REPLAYED, *FITTED.values(), *CHOICES, *SKIPPED.values(), *OF_WEIGHTS, *OF_ROWS, *RESIZING, *RESAMPLER]
+FAULTS = {fault.id: fault for fault in [*_OF_STAGES, *_OTHERS]}
 _LONGEST_PHRASE = 32
 
 
@@ -44,7 +51,11 @@ def of_prompt(case: Case, found: list[int], wanted: list[int]) -> list[KnownFaul
     audio_end = wanted.index(AUDIO) + wanted.count(AUDIO)
     controls = [[token for token in ids if token < CONTROL_TOKENS] for ids in (found, wanted)]
     same_audio = found[:audio_end] == wanted[:audio_end] and found.count(AUDIO) == wanted.count(AUDIO)
+    chunks, rest = divmod(found.count(AUDIO) - wanted.count(AUDIO), CHUNK_SAMPLES // TOKEN_SAMPLES)
+    by_chunks = not rest and [token for token in found if token != AUDIO] == [t for t in wanted if t != AUDIO]
     symptoms = {
+        CHUNK_MISSING: by_chunks and chunks < 0,
+        CHUNK_SURPLUS: by_chunks and chunks > 0,
         NO_BEGIN_AUDIO: found == [token for token in wanted if token != BEGIN_AUDIO],
         TOKENISED: outline(found) == outline(wanted),
         TEMPLATE: same_audio and controls[0] != controls[1],

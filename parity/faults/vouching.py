@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from voxgate.errors import some
 from voxgate.parity.faults import evidence
-from voxgate.parity.faults.catalogue import skipping
 from voxgate.parity.faults.diagnosis import Diagnosis, named
 from voxgate.parity.faults.explaining import Cause, is_only_noise
+from voxgate.parity.faults.structure import skipping
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.distances import ROW_FLOOR, Limits, distance
@@ -23,7 +23,7 @@ _SAFETY = 4  # later blocks and the last norm may damp what a block adds
 
 def _influence(measured: Measured, subject: Subject, block: Stage) -> float:
     """What the block adds to a typical row of its stack's output, or 0 if another stack follows."""
-    last = measured.scene.segment(subject).blocks[-1]
+    last = measured.scene.segment(subject).whole_blocks[-1]
     if last.side is not block.side or (subject.gate.side is not last.side):
         return 0
     return influence(measured.recomputer.traces.stored, block, last, subject.since)
@@ -59,7 +59,7 @@ def vouch(measured: Measured, diagnosis: Diagnosis, results: Mapping[str, GateRe
     scene, vouched, doubts = measured.scene, set[str](), {}
     for subject in measured.subjects:
         assumed, own = diagnosis.explained[subject.gate.name], [results[gate.name] for gate in subject.gates]
-        blocks = [block for block in scene.segment(subject).blocks if block.gate not in vouched]
+        blocks = [block for block in scene.segment(subject).whole_blocks if block.gate not in vouched]
         blocks = [block for block in blocks if skipping(block) not in assumed.forms]
         open_blocks = _open_blocks(measured, subject, assumed, own, blocks)
         vouched |= {block.gate for block in blocks if block not in open_blocks}

@@ -6,6 +6,7 @@ from enum import Enum
 class Convention(Enum):
     # In what a port dumps.
     MEL_BY_FRAME = "The mel is stored as [frames, mels], as its shape says."
+    ROPE_PAIRS = "q and k are in the order for RoPE on adjacent pairs, as in Mistral's own files."
     FIRST_CHUNKS = "Only the first chunks of the audio were dumped, and were compared."
     PROMPT_ONLY = "Only the prompt's positions were dumped, and were compared."
     LOGIT_ROWS_ONLY = "Only the positions that give logits were computed. No token depends on the others."
@@ -15,6 +16,7 @@ class Convention(Enum):
     AUDIO_ENDS_WITH_TOKENS = "The encoder ran only as far as decoding went."
     STATED_STOP = "The port states that it cut its output short."
     CONTROL_IDS_KEPT = "This engine is known to print control ids in a 2507 text. Stand-ins generate many."
+    OWN_RESAMPLER = "The port resampled by itself, so its mel is held only to what any good resampler gives."
     # In how it computes. These are imitated only for a gate that fails without them.
     DIRECT_DFT = "The mel comes from a direct DFT with float32 angles."
     SHORT_BATCHES = "Attention is summed in F16 outside decoding steps too, as ggml does in any short batch."

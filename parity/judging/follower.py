@@ -1,10 +1,10 @@
 """Carry some variations along a port's gates, but only when one of them is asked for."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from torch import Tensor
 
-from voxgate.model.gates import PROJECTED
 from voxgate.parity.judging.executor import Executor, Variation, plan
 from voxgate.parity.judging.scene import Scene
 from voxgate.parity.reference.model import ALL_LOGITS, IDS, SAMPLES
@@ -34,14 +34,16 @@ class Follower:
                 executor.give(name, scene.given(name))
         for done in executor.run("Recomputing", stages, bar=False):
             if done.gate != ALL_LOGITS:  # which stands for any steps
-                self._hold(done.gate, executor.values[done.gate])
+                self._hold(scene, done.gate, executor.values[done.gate])
             if done is not stage:
                 scene.anchor(executor, done.gate)
         return executor.values[stage.gate]
 
-    def _hold(self, gate: str, values: list[Tensor]) -> None:
-        audio = {PROJECTED: self._held[PROJECTED]} if PROJECTED in self._held else {}
-        self._held = audio | {gate: values}
+    def _hold(self, scene: Scene, gate: str, values: list[Tensor]) -> None:
+        """And let go of what no later stage reads."""
+        later = takewhile(lambda stage: stage.gate != gate, reversed(scene.case.stages))
+        needed = {name for stage in later for name in stage.inputs}
+        self._held = {name: held for name, held in self._held.items() if name in needed} | {gate: values}
 
     def values(self, scene: Scene, name: str) -> list[Tensor]:
         """What the next stage reads: the port's rows where it dumped them."""

@@ -14,7 +14,7 @@ from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.ggml_imitation import INPUT_ROUNDING, attention_summed_in_f16, product_in_f16_lanes
 from voxgate.parity.judging.rounding import Rounder, Seed, dithered, factors, to_bf16, to_f16, to_f32
-from voxgate.parity.reference import patches
+from voxgate.parity.reference import resampling
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.stage import Stage
@@ -81,14 +81,25 @@ def _frontend(rounding: Rounding, conventions: Collection[Convention], seed: See
     return Patch(calls=direct, around=jittered)
 
 
+def _barely_good_resampler(seed: Seed, case: Case) -> Patch:
+    """It is 0.1 dB off, up to two samples late, and damps what it should not let through by only 40 dB."""
+
+    def resampled(run: Rounder, samples: Tensor) -> Tensor:
+        aliases = resampling.interpolated(case) - case.padded
+        return run((1.01 * samples + 0.01 * aliases).roll((seed or 0) % 3))
+
+    return Patch(around=resampled)
+
+
 def imitation(
     arithmetic: Arithmetic, conventions: Collection[Convention], seed: Seed, case: Case, stage: Stage
 ) -> list[Patch]:
     rounding = arithmetic[stage.side]
     if stage.gate == MEL:
-        return [_frontend(rounding, conventions, seed)]
+        resampler = [_barely_good_resampler(seed, case)] if Convention.OWN_RESAMPLER in conventions else []
+        return [_frontend(rounding, conventions, seed), *resampler]
     # HF's float32 angles lose digits at late positions, and a port that keeps them is no less right.
-    exact_angles = patches.rope()(case, stage)
+    exact_angles = Patch(rope={"exact": True})
     if rounding in HALVES:
         return [exact_angles, _rounded_results(HALVES[rounding], seed)]
     found = [exact_angles, _rounded_inputs(rounding, seed)]

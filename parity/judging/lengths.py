@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from voxgate.model.gates import HIDDEN, Axis, Gate, Side
+from voxgate.model.gates import BEFORE_ATTENTION, HIDDEN, MEL, Gate, Side
 from voxgate.model.hparams import CHUNK_SAMPLES, TOKEN_SAMPLES
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.reference.model import Case
@@ -38,7 +38,8 @@ class Lengths:
             return Fit() if rows == full else self._audio_side(gate, rows, full)
         if fit := Fit() if rows == full else self._text_side(rows, full):
             return fit
-        after_attention = gate.name == HIDDEN or gate.block == self.case.hp.decoder.layers - 1
+        in_last_block = gate.block == self.case.hp.decoder.layers - 1
+        after_attention = gate.name == HIDDEN or (in_last_block and gate.part not in BEFORE_ATTENTION)
         first = len(self.case.prompt) - 1
         if after_attention and (first + rows == full or self._text_side(first + rows, full)):
             return Fit(first, Convention.LOGIT_ROWS_ONLY)
@@ -50,7 +51,7 @@ class Lengths:
             whole_chunks = rows < full and rows % (token * CHUNK_SAMPLES // TOKEN_SAMPLES) == 0
             return Fit(0, Convention.FIRST_CHUNKS) if whole_chunks else None
         # A mel that is one token short is a fault of padding, unless the tokens show that none was lost.
-        if rows == full - token and (self.progress is Progress.ALL_TOKENS or gate.axis is not Axis.MEL_FRAME):
+        if rows == full - token and (self.progress is Progress.ALL_TOKENS or gate.name != MEL):
             return Fit(0, Convention.LAST_POSITION_UNRUN)
         stopped = self.progress is Progress.STOPPED and len(self.case.prompt) * token <= rows < full
         return Fit(0, Convention.AUDIO_ENDS_WITH_TOKENS) if stopped else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from voxgate.model.gates import EMBEDDED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
+from voxgate.model.gates import EMBEDDED, HIDDEN, IN_ROPE_ORDER, MEL, PROJECTED, PROMPT, Axis, Gate, Side
 from voxgate.parity.judging import decoding, distances
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.decoding import Decoding
@@ -19,6 +19,7 @@ from voxgate.parity.report.result import Distance, GateResult, Status
 from voxgate.support.terminal import progress as shown
 
 _ABSURD = 1000  # times the reference's largest value
+_CLEARLY = 0.8  # times the error in the other order
 _LONGEST = 3  # times the right length, up to which the later stages run on a port's own
 
 
@@ -67,6 +68,7 @@ class _Sweep:
         self.anchors: dict[str, Anchor] = {}
         self.scene, self.lengths = Scene(case, reader, self.anchors), Lengths(case, case.audio_tokens, progress)
         self.gates: dict[str, Measurement] = {}
+        self._ordered: set[Side] = set()  # those whose RoPE order is settled
 
     def run(self) -> Measured:
         judged = [gate for gate in self.reader.graph if gate.name in self.judged and gate.name != PROMPT]
@@ -112,11 +114,14 @@ class _Sweep:
     def _measure_activation(self, gate: Gate) -> Measurement:
         subject = replace(self.scene.whole(gate.name), rows=slice(0, None))
         try:
+            if gate.part in IN_ROPE_ORDER and gate.side not in self._ordered:
+                self._settle_rope_order(subject)
             found = self.reader.rows(gate.name)
         except Unreadable as fault:
             return Measurement(GateResult(gate.name, Status.FAIL, str(fault), first_row=fault.first_row), subject)
         unaided = self.traces.stored[gate.name]
-        full = len(unaided) if self.recomputer.is_in_step(self.scene) else self.recomputer.length(self.scene, subject)
+        in_step = self.recomputer.is_in_step(self.scene)
+        full = len(unaided if in_step else self.recomputer.from_own_input(self.scene, subject))
         anchor = None
         if fit := self.lengths.fit(gate, len(found), full):
             found = found[: full - fit.first]  # any others follow the last known token
@@ -138,15 +143,35 @@ class _Sweep:
         absurd = _largest(found) > _ABSURD * _largest(unaided)
         return Measurement(result, subject, self._conventions(gate, fit), absurd)
 
+    def _settle_rope_order(self, subject: Subject) -> None:
+        """By the first of a stack's q and k that shows it. They must all agree, or attention would be wrong."""
+        gate, stack = subject.gate, subject.stage.stack
+        if not (stack and stack.rope_theta):
+            return
+        paired = replace(self.reader, paired={**self.reader.paired, gate.side: stack.head_dim})
+        wanted = self.recomputer.from_own_input(self.scene, subject)
+        in_halves, in_pairs = (_drift(reader.rows(gate.name), wanted) for reader in (self.reader, paired))
+        assert in_halves and in_pairs
+        if in_pairs.rel_l2 < _CLEARLY * in_halves.rel_l2:
+            self.reader, self.scene = paired, replace(self.scene, reader=paired)
+        elif in_halves.rel_l2 > _CLEARLY * in_pairs.rel_l2:
+            return
+        self._ordered.add(gate.side)
+
     def _conventions(self, gate: Gate, fit: Fit | None) -> tuple[Convention, ...]:
-        by_frame = gate.axis is Axis.MEL_FRAME and not self.reader.time_runs_across(gate.name)
-        return tuple(filter(None, [Convention.MEL_BY_FRAME if by_frame else None, fit.convention if fit else None]))
+        shown = {
+            Convention.MEL_BY_FRAME: gate.name == MEL and not self.reader.time_runs_across(gate.name),
+            Convention.OWN_RESAMPLER: gate.name == MEL and bool(self.scene.case.original),
+            Convention.ROPE_PAIRS: gate.part in IN_ROPE_ORDER and gate.side in self.reader.paired,
+        }
+        return tuple(filter(None, [*filter(shown.get, shown), fit.convention if fit else None]))
 
     def _can_go_on_from(self, gate: Gate, rows: int, full: int) -> bool:
         """Whether the later stages can run on a gate of this wrong length."""
         case = self.scene.case
         fewest_tokens = len(case.prompt) + 1 if case.hp.family.streams else 1
-        return gate.name != EMBEDDED and fewest_tokens * gate.rows_per_token <= rows <= _LONGEST * full
+        is_an_input = gate.name != EMBEDDED and not gate.part  # the others must match the rows beside them
+        return is_an_input and fewest_tokens * gate.rows_per_token <= rows <= _LONGEST * full
 
     def _with_quantisation(self, result: GateResult, name: str, first: int, count: int) -> GateResult:
         """Add what the file's types cost, which is shown and not judged."""

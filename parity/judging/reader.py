@@ -1,6 +1,8 @@
 """A port's dump, read in the shapes that the gates expect."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import Axis, Gate, Graph
+from voxgate.model.gates import IN_ROPE_ORDER, MEL, Axis, Gate, Graph, Side
+from voxgate.parity.reference.weights import pairs_to_halves
 
 
 class Unreadable(Exception):
@@ -19,9 +22,13 @@ class Unreadable(Exception):
         self.first_row = first_row
 
 
+@dataclass(frozen=True)
 class Reader:
-    def __init__(self, dump: Dump, graph: Graph, vocab: int, device: str) -> None:
-        self.dump, self.graph, self._vocab, self._device = dump, graph, vocab, device
+    dump: Dump
+    graph: Graph
+    vocab: int
+    device: str
+    paired: Mapping[Side, int] = field(default_factory=dict)  # the head size, where q and k are in RoPE's other order
 
     def _array(self, name: str) -> np.ndarray:
         try:
@@ -31,8 +38,8 @@ class Reader:
 
     def ids(self, name: str) -> list[int]:
         ids = self._array(name).ravel()
-        if not ((ids >= 0) & (ids < self._vocab) & (ids == ids.round())).all():
-            raise Unreadable(f"Holds values that are no token ids: they must be whole numbers below {self._vocab}.")
+        if not ((ids >= 0) & (ids < self.vocab) & (ids == ids.round())).all():
+            raise Unreadable(f"Holds values that are no token ids: they must be whole numbers below {self.vocab}.")
         return ids.astype(int).tolist()
 
     def time_runs_across(self, name: str) -> bool:
@@ -54,7 +61,10 @@ class Reader:
                 "Look for an overflow of 16-bit floats, or memory that was never written.",
                 int(bad[0]),
             )
-        return torch.from_numpy(np.ascontiguousarray(rows)).to(self._device)
+        found = torch.from_numpy(np.ascontiguousarray(rows)).to(self.device)
+        if gate.part in IN_ROPE_ORDER and gate.side in self.paired:
+            return pairs_to_halves(found.T, self.paired[gate.side]).T.contiguous()
+        return found
 
     def rows_if_sound(self, name: str) -> Tensor | None:
         with suppress(Unreadable):  # its own gate says why
@@ -72,13 +82,13 @@ class Reader:
 
 
 def _time_runs_across(gate: Gate, array: np.ndarray) -> bool:
-    return gate.axis is Axis.MEL_FRAME and array.shape[-2:-1] == (gate.width,)
+    return gate.name == MEL and array.shape[-2:-1] == (gate.width,)
 
 
 def _misshapen(gate: Gate, shape: list[int]) -> str:
     if gate.axis is Axis.STEP:
         return f"Has the shape {shape}, not [{gate.width}]."
-    if gate.axis is Axis.MEL_FRAME:
+    if gate.name == MEL:
         return f"Has the shape {shape}, not [{gate.width}, frames]."
     if shape[-2:-1] == [gate.width]:
         return f"Is transposed: its shape is {shape}, not {shape[::-1]}. Use NumPy's order, not ggml's."

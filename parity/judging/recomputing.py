@@ -53,8 +53,9 @@ class Recomputer:
         """Whether the reference makes of the port's input what it made of its own, but for the last bits."""
         return self.shortcuts and self.is_in_step(scene) and not self._inputs(scene, subject) & self._drifted
 
-    def length(self, scene: Scene, subject: Subject) -> int:
-        return len(self._followers[0].outputs(scene, subject.stage)[0])
+    def from_own_input(self, scene: Scene, subject: Subject) -> Tensor:
+        """Every row that the reference makes of the port's input."""
+        return self._followers[0].outputs(scene, subject.stage)[0]
 
     def exact_value(self, scene: Scene, name: str) -> Tensor:
         """What the stage after this gate reads, with no rounding imitated."""
@@ -103,7 +104,7 @@ class Recomputer:
             if self._suffices(scene, subject, at):
                 return grade(scene, subject, subject.gate, at, self.declared)
         asked = self.declared.arithmetic[subject.gate.side], self.declared.arithmetic.enc, scene.case.streamed
-        port = self._history, subject.rows, digest_rows(found), len(self.declared.variations)
+        port = self._history, subject.stage.given, subject.rows, digest_rows(found), len(self.declared.variations)
         return shortcuts.remembered_pass(cache.digest(self.traces.stored.key(subject.gate.name), asked, port), isolate)
 
     def compare_logits(self, scene: Scene, subject: Subject, unaided: Tensor) -> Comparison:

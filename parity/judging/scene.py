@@ -65,7 +65,16 @@ class Segment:
 
     @property
     def blocks(self) -> list[Stage]:
-        return [stage for stage in self.stages if stage.stack]
+        """One stage for each block that it runs, whole or in part."""
+        return list({stage.host: stage for stage in self.stages if stage.stack}.values())
+
+    @property
+    def whole_blocks(self) -> list[Stage]:
+        return [block for block in self.blocks if not block.part]
+
+    @property
+    def hosts(self) -> frozenset[str]:
+        return frozenset(stage.host for stage in self.stages)
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,9 @@ def influence(trace: Trace, block: Stage, last: Stage, since: int) -> float:
 
 def narrower_limits_do(trace: Trace, segment: Segment, since: int, arithmetic: Arithmetic, limits: Limits) -> bool:
     """A gate that holds under these limits holds under the full ones. But those may leave open whether a block ran."""
-    if all(arithmetic[stage.side] is Rounding.F32 for stage in segment.stages) or not segment.blocks:
+    if all(arithmetic[stage.side] is Rounding.F32 for stage in segment.stages) or not segment.whole_blocks:
         return True
-    block, *others = segment.blocks
+    block, *others = segment.whole_blocks
     return not others and block is segment.stages[-1] and influence(trace, block, block, since) > _CLEAR * limits.row
 
 

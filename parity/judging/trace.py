@@ -39,7 +39,7 @@ class Trace:
     def __init__(self, case: Case) -> None:
         self.case, self._device = case, case.reference.device
         self.reused = True  # so far
-        self._stages = list(case.stages)
+        self._stages = self._before_head = [stage.unaided for stage in case.stages]
         self._given = {SAMPLES: case.padded}
         self._steps: Sequence[int] = ()
         self._keys: dict[str, str] = {}
@@ -48,7 +48,7 @@ class Trace:
     def decode(self, tokens: list[int], steps: Sequence[int]) -> None:
         """Feed the decoder these tokens after the prompt, and have the logits be those of these steps."""
         self._given[IDS] = torch.tensor(self.case.prompt + tokens, device=self._device)
-        self._stages, self._steps = [*self.case.stages, self.case.head(steps)], steps
+        self._stages, self._steps = [*self._before_head, self.case.head(steps)], steps
         for stage in self._stages:
             if stage.side is Side.DECODER:
                 self._keys.pop(stage.gate, None)

@@ -50,10 +50,12 @@ class _Listing:
 
     def _repeats(self, fault: Fault, earlier: Fault) -> bool:
         if fault.suspects or earlier.suspects:
-            return (fault.suspects, fault.value) == (earlier.suspects, earlier.value)
+            return fault.suspects == earlier.suspects and fault.has_the_details_of(earlier)
         gate, first = (self.scene.reader.graph[one.gate] for one in (fault, earlier))
         if gate.step is not None and first.step is not None:
             return True
+        if gate.part and first.part and gate.part is not first.part:
+            return False
         shared = self._stacks(fault.gate) & self._stacks(earlier.gate)
         return any(map(self._fails_throughout, shared)) and not self._is_far_worse(fault.gate, earlier.gate)
 
@@ -68,25 +70,32 @@ class _Listing:
         compared = [subject.gate.name for subject in self.measured.subjects if side in self._stacks(subject.gate.name)]
         unexplained = [name for name in compared if name not in self.judgement.diagnosis.explained]
         own = [name for name in unexplained if self.judgement.outcomes[name].faults]
-        return len(unexplained) == len(compared) or len(own) >= _MANY_BLOCKS
+        return self._hosts(unexplained) == self._hosts(compared) or len(self._hosts(own)) >= _MANY_BLOCKS
+
+    def _hosts(self, names: Sequence[str]) -> set[str]:
+        return {self.scene.reader.graph[name].host or name for name in names}
 
     def _feeds(self, finding: Finding, gate: Gate) -> bool:
         """Whether this fault of the file bears on how the gate was recomputed."""
         found, source = self.measured.gates.get(gate.name), self.scene.reader.graph[finding.gate]
-        stages = self.scene.segment(found.subject).names if found else ()
+        stages = self.scene.segment(found.subject).hosts if found else ()
         setting_of_its_stack = not finding.weight and source.block is not None and source.side is gate.side
         tied_head = finding.gate == EMBEDDED and self.scene.case.hp.family.tied_head
         in_the_head = gate.step is not None and (tied_head or source.step is not None)
-        return source is gate or finding.gate in stages or (bool(found) and setting_of_its_stack) or in_the_head
+        return (
+            finding.gate in (gate.name, gate.host)
+            or finding.gate in stages
+            or (bool(found) and setting_of_its_stack)
+            or in_the_head
+        )
 
     def _with_blame(self, fault: Fault) -> Fault:
         gate = self.scene.reader.graph[fault.gate]
         findings = tuple(finding for finding in self.findings if self._feeds(finding, gate))
         if not findings or fault.cause == COARSER.id:
             return fault
-        return replace(
-            fault, blame=Blame.FILE, findings=findings, weight=findings[0].weight if len(findings) == 1 else None
-        )
+        weights = (findings[0].weight,) if len(findings) == 1 and findings[0].weight else fault.weights
+        return replace(fault, blame=Blame.FILE, findings=findings, weights=weights)
 
     def _as_rounding(self, fault: Fault) -> Fault:
         """Name the option to pass. A fault that is part of the port's true arithmetic is that rounding too."""

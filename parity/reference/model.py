@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from voxgate.files.gguf_file import row_slices
-from voxgate.model.gates import EMBEDDED, ENCODED, FUSED, HIDDEN, MEL, PROJECTED, STEM, Side, block_gate
+from voxgate.model.gates import EMBEDDED, ENCODED, FUSED, HIDDEN, MEL, PROJECTED, STEM, Gate, Part, Side, block_gate
 from voxgate.model.hparams import (
     CHUNK_FRAMES,
     FRAMES_PER_TOKEN,
@@ -44,6 +44,8 @@ class Case:
     prompt: list[int]
     delay: int  # Realtime, in tokens
     streamed: bool
+    inner: Sequence[Gate] = ()  # those that get stages
+    original: tuple[np.ndarray, int] | None = None  # what the port itself mixed and resampled, and its rate
 
     @property
     def hp(self) -> Hyperparameters:
@@ -56,7 +58,15 @@ class Case:
     @cached_property
     def stages(self) -> list[Stage]:
         """From the samples and the ids to the last norm."""
-        return [*self.reference.encoder_stages(), *self.reference.decoder_stages(self.delay)]
+        whole = [*self.reference.encoder_stages(), *self.reference.decoder_stages(self.delay)]
+        return [stage for host in whole for stage in host.opened(self._inside(host))]
+
+    def _inside(self, stage: Stage) -> dict[str, Part]:
+        if stage.stack:
+            gates = [gate for gate in self.inner if gate.host == stage.gate and gate.block is not None]
+        else:
+            gates = [gate for gate in self.inner if stage.gate in (STEM, WHISPER_STEM) and gate.block is None]
+        return {gate.name: gate.part for gate in gates if gate.part}
 
     def head(self, steps: Sequence[int]) -> Stage:
         """The stage of the logits that predict these generated tokens."""
@@ -171,7 +181,7 @@ class Reference:
 
         return for_rows
 
-    def time_condition(self, delay: int) -> Tensor:
+    def time_condition(self, delay: float) -> Tensor:
         return self._hf.time_embedding(torch.tensor([float(delay)], device=self.device))[None]
 
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,6 @@ from voxgate.parity.reference.masks import Mask
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.stage import Stage
-from voxgate.parity.reference.weights import pairs_to_halves
 
 MakePatch = Callable[[Case, Stage], Patch]
 Change = Callable[[Tensor], Tensor]
@@ -131,40 +130,15 @@ def tiled_kv_heads(case: Case, stage: Stage) -> Patch:
     return Patch(calls={F.scaled_dot_product_attention: attend})
 
 
-def adjacent_rope(case: Case, stage: Stage) -> Patch:
-    assert stage.stack
-    head_dim = stage.stack.head_dim
-    return weights(lambda rows: pairs_to_halves(rows, head_dim), "q_proj.weight", "q_proj.bias", "k_proj.weight")(
-        case, stage
-    )
-
-
-def rope(theta: float | None = None, frequencies: Any = torch.float64, positions: Any = torch.float64) -> MakePatch:
-    """RoPE with exact angles, from frequencies and positions held in these types."""
-
-    def make(case: Case, stage: Stage) -> Patch:
-        def tables(kwargs: dict[str, Any]) -> dict[str, Any]:
-            if not (stage.stack and stage.stack.rope_theta) or theta == stage.stack.rope_theta:
-                return {}
-            like = kwargs["position_embeddings"][0]
-            _, count, size = like.shape
-            at = torch.arange(count).to(positions).double()
-            if positions != torch.float64 and at.diff().eq(1).all():
-                return {}  # too few positions to be rounded
-            rates = (theta or stage.stack.rope_theta) ** -(torch.arange(0, size, 2).double() / size)
-            angles = torch.outer(at, rates.to(frequencies).double()).repeat(1, 1, 2)
-            return {"position_embeddings": (angles.cos().to(like), angles.sin().to(like))}
-
-        return Patch(kwargs=tables)
-
-    return make
+def rope(**settings: Any) -> MakePatch:
+    return lambda case, stage: Patch(rope=settings)
 
 
 def time_condition(change: Callable[[Case, Tensor], Tensor]) -> MakePatch:
     return lambda case, stage: Patch(kwargs=lambda kwargs: {"t_cond": change(case, kwargs["t_cond"])})
 
 
-def stale_delay(delay: int) -> MakePatch:
+def stale_delay(delay: float) -> MakePatch:
     return time_condition(lambda case, _: case.reference.time_condition(delay))
 
 

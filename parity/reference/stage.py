@@ -1,8 +1,9 @@
 """One replay function: any stage, on any input, with any patches."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from voxgate.model.gates import Side
+from voxgate.model.gates import Part, Side
 from voxgate.model.hparams import Stack
+from voxgate.parity.reference.inner import Taps
 from voxgate.parity.reference.overrides import Overrides
 from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.rope import Rope
 from voxgate.parity.reference.savings import LARGE, SomeRows, faster_products
 from voxgate.parity.reference.weights import Loader, adapted
 
@@ -33,10 +36,41 @@ class Stage:
     stack: Stack | None = None  # these two, if it is a transformer block
     block: int | None = None
     table: str | None = None  # the name of its weight, if that is read in slices
+    part: Part | None = None  # these two, if its gate lies inside another stage
+    within: str | None = None
+    given: tuple[Part, ...] = ()  # the inner gates that are its last inputs
+
+    @property
+    def host(self) -> str:
+        """The gate of the whole stage."""
+        return self.within or self.gate
+
+    @property
+    def unaided(self) -> "Stage":
+        """The same, but computing its inner gates by itself."""
+        return replace(self, inputs=self.inputs[:1], given=()) if self.given else self
+
+    def opened(self, inner: Mapping[str, Part]) -> Iterator["Stage"]:
+        """A stage for each of these gates inside it, and then itself. Each takes those before it as inputs."""
+        stage = self
+        for gate, part in inner.items():
+            yield replace(stage, gate=gate, part=part, within=self.gate)
+            stage = replace(stage, inputs=(*stage.inputs, gate), given=(*stage.given, part))
+        yield stage
 
     @property
     def weights(self) -> list[str]:
         return [self.table] if self.table else [self.prefix + name for name, _ in self.module.named_parameters()]
+
+
+@contextmanager
+def _wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    forward = module.forward
+    module.forward = partial(wrapper, module, forward)
+    try:
+        yield
+    finally:
+        module.forward = forward
 
 
 class Loaded:
@@ -53,6 +87,7 @@ class Loaded:
         self.tensors = {name: load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
         adapters = ((name, loader.adapter(stage.prefix + name)) for name in self.tensors)
         self.adapters = {name.removesuffix(".weight"): adapter for name, adapter in adapters if adapter}
+        self._modules = dict(stage.module.named_modules())
         self._is_large = bool(stage.table) or any(tensor.numel() >= LARGE for tensor in self.tensors.values())
 
     def _typed(self, product: Callable[..., Tensor], tensors: dict[str, Tensor]) -> dict[Any, Callable[..., Tensor]]:
@@ -65,21 +100,22 @@ class Loaded:
 
     @contextmanager
     def _patched(self, patches: Sequence[Patch], tensors: dict[str, Tensor], rows: SomeRows | None) -> Iterator[None]:
-        def apply_adapter(adapter: Any, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-            return adapted(adapter, inputs[0], output, layer.bias)
+        def apply_adapter(adapter: Any, layer: Any, forward: Any, x: Tensor) -> Tensor:
+            return adapted(adapter, x, forward(x), layer.bias)
 
+        adapters = {re.escape(name): partial(apply_adapter, adapter) for name, adapter in self.adapters.items()}
+        wrappers = [item for patch in (Patch(modules=adapters), *patches) for item in patch.modules.items()]
         with ExitStack() as undo:
-            for name, adapter in self.adapters.items():
-                undo.enter_context(
-                    self.stage.module.get_submodule(name).register_forward_hook(partial(apply_adapter, adapter))
-                )
+            for pattern, wrapper in wrappers:
+                for module in (module for name, module in self._modules.items() if re.fullmatch(pattern, name)):
+                    undo.enter_context(_wrapped(module, wrapper))
             if self._is_large:
                 undo.enter_context(faster_products())
             if rows:
                 undo.enter_context(rows.applied_to(self.stage.module))
             for patch in patches:
                 for name, change in patch.attributes.items():
-                    for module in (module for module in self.stage.module.modules() if name in vars(module)):
+                    for module in (module for module in self._modules.values() if name in vars(module)):
                         undo.callback(setattr, module, name, getattr(module, name))
                         setattr(module, name, change(getattr(module, name)))
             for patch in patches:
@@ -91,7 +127,13 @@ class Loaded:
     @torch.no_grad()
     def run(self, inputs: Sequence[Tensor], patches: Sequence[Patch] = (), rows: slice | None = None) -> Tensor:
         """With `rows`, a block may compute only those."""
-        tensors = dict(self.tensors)
+        stage, tensors = self.stage, dict(self.tensors)
+        if stage.part or stage.given:
+            taps = Taps(stage.stack, dict(zip(stage.given, inputs[1:], strict=True)), stage.part)
+            inputs, patches = inputs[:1], taps.around(list(patches))
+        rope = {name: value for patch in patches for name, value in patch.rope.items()}
+        if rope and stage.stack and stage.stack.rope_theta:
+            patches = [*patches, replace(Rope(stage.stack.rope_theta, stage.stack.head_dim), **rope).patch()]
         for patch in patches:
             tensors |= patch.weights(tensors) if patch.weights else {}
 
@@ -104,6 +146,9 @@ class Loaded:
         run = partial(self.stage.call, forward)
         for patch in patches:
             run = partial(patch.around, run) if patch.around else run
-        sampled = SomeRows(rows, inputs[0]) if rows and rows.step and rows.step > 1 and self.stage.stack else None
+        mixes_rows = any(patch.around or "" in patch.modules for patch in patches)
+        sampled = (
+            SomeRows(rows, inputs[0]) if rows and (rows.step or 1) > 1 and stage.stack and not mixes_rows else None
+        )
         with self._patched(patches, tensors, sampled):
             return run(*inputs)

@@ -14,8 +14,7 @@ def _series(finding: Finding) -> str:
 
 def _says_no_more(fault: Fault, kept: Fault) -> bool:
     if fault.suspects:
-        same_number = fault.value == kept.value
-        return same_number and bool(kept.suspects) and set(kept.suspects) <= set(fault.suspects)
+        return fault.has_the_details_of(kept) and bool(kept.suspects) and set(kept.suspects) <= set(fault.suspects)
     return not kept.suspects and fault.gate == kept.gate and (fault.audio != kept.audio or fault == kept)
 
 
@@ -29,6 +28,6 @@ def merged(faults: Iterable[Fault], order: Sequence[str], findings: Sequence[Fin
     for finding in findings:
         if _series(finding) not in shown:
             shown.add(_series(finding))
-            message = f"In the file, {finding.message}."
-            kept.append(Fault(finding.gate, message, weight=finding.weight, blame=Blame.FILE, findings=(finding,)))
+            message, weights = f"In the file, {finding.message}.", (finding.weight,) if finding.weight else ()
+            kept.append(Fault(finding.gate, message, weights=weights, blame=Blame.FILE, findings=(finding,)))
     return tuple(sorted(kept, key=lambda fault: (order.index(fault.gate), not fault.suspects)))

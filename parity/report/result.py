@@ -1,5 +1,7 @@
 """The result of a check. The terminal, JSON, JUnit, Markdown and HTML only render it."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -96,7 +98,7 @@ class Fault:
     remedy: str = ""
     first_row: int | None = None
     value: float | None = None
-    weight: str | None = None
+    weights: tuple[str, ...] = ()  # the wrong tensor; or several, any of which would give the same
     blame: Blame | None = Blame.PORT  # None for a convention
     audio: str | None = None
     findings: tuple[Finding, ...] = ()  # the file's faults behind it
@@ -104,6 +106,18 @@ class Fault:
     @property
     def cause(self) -> str | None:
         return self.suspects[0] if len(self.suspects) == 1 else None
+
+    @property
+    def weight(self) -> str | None:
+        return self.weights[0] if len(self.weights) == 1 else None
+
+    def has_the_details_of(self, other: "Fault") -> bool:
+        """The same number, as far as two fits agree; and the same tensor, if in another block."""
+        same_number = self.value == other.value
+        if isinstance(self.value, float) and isinstance(other.value, float):  # a count is an int
+            same_number = math.isclose(self.value, other.value, rel_tol=0.05)
+        ours, theirs = ({re.sub(r"(?<=blocks\.)\d+", "", name) for name in f.weights} for f in (self, other))
+        return same_number and (ours == theirs or bool(ours & theirs))
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,7 @@ class ClipResult:
     accepted: tuple[Fault, ...] = ()
     screened: dict[str, Screened] = field(default_factory=dict)
     reference_reused: bool = False
+    audio_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,12 @@ def headline(report: Report) -> str:
 
 def cause_of(fault: Fault) -> str:
     """The sentences on a fault's cause and its remedy, if there is anything to say."""
+    value = "" if fault.value is None else f" ({fault.value:g})"
+    tensors = f", in {' or '.join(fault.weights)}" if fault.weights else ""
     if len(fault.suspects) > 1:
-        return f"Cause: {' or '.join(fault.suspects)}, which this audio cannot tell apart. {fault.remedy}"
+        return f"Cause: {' or '.join(fault.suspects)}{tensors}, which this audio cannot tell apart. {fault.remedy}"
     if fault.cause:
-        return f"Cause: {fault.cause}{'' if fault.value is None else f' ({fault.value:g})'}. {fault.remedy}"
+        return f"Cause: {fault.cause}{value}{tensors}. {fault.remedy}"
     return "Cause: the file." if fault.blame is Blame.FILE else ""
 
 

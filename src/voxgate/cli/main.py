@@ -31,6 +31,7 @@ for command in (
     transcribe.transcribe,
     parity.check,
     parity.reference,
+    parity.kit,
     files.verify,
     files.inspect,
     files.fixture,

@@ -43,6 +43,9 @@ build_options = _together(
     ),
     source_options,
 )
+inner_option = click.option(
+    "--inner", multiple=True, metavar="PATTERN", help="Add these inner gates, such as enc.block.3. Repeatable."
+)
 request_options = _together(
     click.option("--language", metavar="XX", help="2507: the spoken language. By default no hint is given."),
     click.option("--translate", is_flag=True, help="2507: translate the speech."),

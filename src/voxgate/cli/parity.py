@@ -1,4 +1,4 @@
-"""check and reference."""
+"""check, reference and kit."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from voxgate.cli.options import PATH, build_options, request_options, say, source_options, take
+from voxgate.cli.options import PATH, build_options, inner_option, request_options, say, source_options, take
 from voxgate.errors import could_not_run
 from voxgate.request import Request
 
@@ -18,6 +18,20 @@ from voxgate.request import Request
 @click.option("--audio", type=PATH, multiple=True, metavar="FILE", help="Repeatable.  [default: the two probe clips]")
 @request_options
 @click.option("--engine", type=click.Choice(["runtime", "transcribe-cpp"]), default="runtime", help="The port to run.")
+@click.option(
+    "--run",
+    metavar="COMMAND",
+    help="Run your port on each clip, with no shell: 'my-port {gguf} {audio} {dump}'. "
+    "It may also hold {model}, {language}, {delay_ms}, {feed_samples} and {max_tokens}.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=1800,
+    metavar="SECONDS",
+    help="For each run of that command.  [default: 1800]",
+)
+@click.option("--thorough", is_flag=True, help="Add other delays and feeds, exactly 30 s, and 44.1 kHz stereo.")
 @click.option("--candidate", type=PATH, metavar="DIR", help="Judge a port's dump folder, and run nothing.")
 @click.option(
     "--arithmetic",
@@ -28,6 +42,7 @@ from voxgate.request import Request
 @click.option("--allow", multiple=True, metavar="CAUSE", help="Accept these faults, such as 'padding-*'. Repeatable.")
 @click.option("--tolerances", type=PATH, metavar="FILE", help="Further bounds for each gate: max_abs and mean_abs.")
 @click.option("--gate", multiple=True, metavar="PATTERN", help="Judge only these gates, such as 'enc.*'. Repeatable.")
+@inner_option
 @click.option("--screen/--no-screen", default=True, help="Look for known faults below the rounding noise.")
 @click.option(
     "--shortcuts/--no-shortcuts", default=True, help="Without them, every gate is isolated and gets its full limit."
@@ -68,10 +83,21 @@ def check(verbose: bool, **given: Any) -> int:
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR")
 @source_options
 @request_options
-def reference(source: str, audio: Path, output: Path, **given: Any) -> None:
+@inner_option
+def reference(source: str, audio: Path, output: Path, inner: tuple[str, ...], **given: Any) -> None:
     """Write the reference's gates, and the samples that it heard, as a dump folder."""
     from voxgate.api import Build
     from voxgate.parity.export import export_reference
 
-    export_reference(source, audio, output, take(Request, given), Build(**given))
+    export_reference(source, audio, output, take(Request, given), Build(**given), inner)
     say(output)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+def kit(folder: Path) -> None:
+    """Write a C header and a Python module, with which a port dumps its gates."""
+    from voxgate.parity.kit import write_kit
+
+    for path in write_kit(folder):
+        say(path)

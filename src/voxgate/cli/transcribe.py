@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxgate.cli.options import PATH, POSITIVE, request_options
+from voxgate.cli.options import PATH, POSITIVE, inner_option, request_options
 from voxgate.errors import VoxgateError, could_not_run
 from voxgate.request import Request
 from voxgate.support.terminal import log, one_line, printable, write
@@ -58,6 +58,7 @@ def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
 @request_options
 @click.option("--format", "form", type=click.Choice(["text", "json", "srt", "vtt"]), default="text")
 @click.option("--dump", type=PATH, metavar="DIR", help="Write every gate to this folder.")
+@inner_option
 @click.option("--raw-pcm", is_flag=True, help="The audio has no header: 16-bit little-endian, mono, 16 kHz.")
 @click.option("--track", type=POSITIVE, metavar="N", help="The audio track, from 1.  [default: the file's own]")
 @click.option("--channel", type=POSITIVE, metavar="N", help="Hear one channel, from 1.  [default: their mix]")
@@ -68,6 +69,8 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
 
     if len(audio) > 1 and (dump or form in ("srt", "vtt")):
         raise click.UsageError("--dump, srt and vtt take one recording at a time.")
+    if (inner := given.pop("inner")) and not dump:
+        raise click.UsageError("--inner adds gates to a dump, so it needs --dump.")
     reading = {name: given.pop(name) for name in ("raw_pcm", "track", "channel")}
     request = Request(**given)
     model = runtime.load(gguf, request.device)
@@ -81,7 +84,7 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
         on_text = line.add if request.stream and form == "text" else None
         try:
             with open_audio(file, **reading) as opened:
-                return runtime.transcribe(model, opened, request, on_text=on_text, dump=dump)
+                return runtime.transcribe(model, opened, request, on_text=on_text, dump=dump, dump_inner=inner)
         except Exception as error:
             if len(audio) == 1:
                 raise

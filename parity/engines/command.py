@@ -1,0 +1,104 @@
+"""Any program as the port: `--run`."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import soundfile
+
+from voxgate.errors import VoxgateError
+from voxgate.files.dumps import Dump
+from voxgate.model.gates import LOGITS, Graph, inner_gates, steps_of
+from voxgate.model.hparams import SAMPLE_RATE, TOKEN_MS
+from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job, Knob, PortFailed
+from voxgate.parity.engines.folder import DumpFolder
+from voxgate.request import Request
+
+FIELDS = ("gguf", "model", "audio", "dump", "language", "delay_ms", "feed_samples", "max_tokens")
+_FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
+_LAST_LINES, _LAST_BYTES = 12, 4096
+
+
+def _last_lines(output: int) -> list[str]:
+    start = max(0, os.fstat(output).st_size - _LAST_BYTES)
+    lines = os.pread(output, _LAST_BYTES, start).decode(errors="replace").splitlines()
+    return [line for line in lines if line.strip()][-_LAST_LINES:]
+
+
+class Command(Engine):
+    def __init__(self, line: str, timeout: float) -> None:
+        try:
+            self._words, self._timeout = shlex.split(line), timeout
+        except ValueError as error:
+            raise VoxgateError(f"--run cannot be split into words: {str(error).lower()}.") from None
+        self._fields = {name for word in self._words for name in _FIELD.findall(word)}
+        if unknown := sorted(self._fields - set(FIELDS)):
+            known = ", ".join(f"{{{name}}}" for name in FIELDS)
+            raise VoxgateError(f"--run has no field {{{unknown[0]}}}. It takes {known}.")
+        if not self._fields >= {"audio", "dump"}:
+            raise VoxgateError("--run needs {audio} and {dump}, as in: --run 'my-port {gguf} {audio} {dump}'.")
+        self.reads_gguf = "gguf" in self._fields
+        by_field = {"delay_ms": Knob.DELAY, "feed_samples": Knob.FEED}
+        self.knobs = {Knob.LENGTH, Knob.RATE, *(knob for name, knob in by_field.items() if name in self._fields)}
+
+    def _request(self, job: Job) -> Request:
+        """A field needs a value, and the port is then judged by it."""
+        request = job.request
+        if "language" in self._fields and not job.hp.family.streams:
+            request = replace(request, language=request.language or "en")
+        if "max_tokens" in self._fields and not job.hp.family.streams:
+            request = replace(request, max_tokens=request.max_tokens or DECODED_TOKENS)
+        return request
+
+    def _arguments(self, job: Job, audio: Path, dump: Path) -> list[str]:
+        values = {
+            "gguf": job.gguf and job.gguf.absolute(),
+            "model": job.model,
+            "audio": audio,
+            "dump": dump,
+            "language": job.request.language or "en",
+            "delay_ms": job.request.delay(job.hp) * TOKEN_MS,
+            "feed_samples": job.request.feed_samples,
+            "max_tokens": job.request.max_tokens or job.hp.decoder.positions,
+        }
+        return [_FIELD.sub(lambda field: str(values[field[1]]), word) for word in self._words]
+
+    def _ending(self, arguments: list[str], output: int) -> str | None:
+        """What went wrong, if anything did."""
+        try:
+            port = subprocess.Popen(
+                arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            )
+        except OSError as error:
+            raise VoxgateError(f"--run cannot start {arguments[0]}: {error.strerror}.") from None
+        try:
+            status = port.wait(self._timeout)
+        except subprocess.TimeoutExpired:
+            return f"was stopped after {self._timeout:g} s (--timeout sets that)"
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # with any children that it has left
+                os.killpg(port.pid, signal.SIGKILL)
+            port.wait()
+        if status < 0:
+            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}" if status else None
+
+    def run(self, job: Job, folder: Path) -> Candidate:
+        job, audio, target = replace(job, request=self._request(job)), folder / "audio.wav", folder / "dump"
+        samples, rate = job.original or (job.samples, SAMPLE_RATE)
+        soundfile.write(audio, (samples * 32768).astype("int16"), rate)
+        target.mkdir()
+        with tempfile.TemporaryFile() as output:
+            ending = self._ending(self._arguments(job, audio, target), output.fileno())
+            names = Dump(target).names if target.is_dir() else set()
+            if ending or not (names & {*Graph(job.hp).names, *inner_gates(job.hp)} or steps_of(names)):
+                raise PortFailed(ending or "wrote no gates into {dump}", _last_lines(output.fileno()))
+        if LOGITS in names:  # the folder then says whether it streamed
+            job = replace(job, request=replace(job.request, stream=False))
+        return DumpFolder(Dump(target)).run(job, folder)

@@ -1,0 +1,141 @@
+"""The wider search, for a gate that no listed fault explains: every number, choice, weight and move of rows."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from voxgate.model.gates import Axis, Part
+from voxgate.parity.faults import evidence, fitting
+from voxgate.parity.faults.forms import Form, Number
+from voxgate.parity.faults.numbers import numbers, position_offset
+from voxgate.parity.faults.residuals import Lead, Residuals, energy
+from voxgate.parity.faults.rows import seam_forms
+from voxgate.parity.faults.structure import CHOICE_FORMS
+from voxgate.parity.faults.suspects import RIVALS, Search, applicable, misplaced
+from voxgate.parity.faults.tensors import Weight, weights_of, whole_block_borrowed
+from voxgate.parity.judging.assumptions import Assumptions
+from voxgate.parity.judging.distances import TENSOR_FLOOR, row_errors
+from voxgate.parity.judging.scene import Scene, Subject, every
+
+MOST_BLOCKS = 2  # between two dumped gates, since it takes some hundred replays
+_WRONG_ROWS = 48  # that a sample should hold
+_LIKELIEST_WEIGHTS = 6
+_LIKELIEST_HEADS = 3
+_NEAR_MISSES = 3
+
+
+def _without_head(head: int, heads: Tensor) -> Tensor:
+    return heads.index_fill(0, torch.tensor(head, device=heads.device), 0)
+
+
+class WideSearch(Search):
+    rounds = 3
+
+    def __init__(self, scene: Scene, subject: Subject, start: Assumptions) -> None:
+        super().__init__(scene, subject)
+        self._start = start
+        stages = {stage.host if not stage.stack else stage.side: stage for stage in scene.segment(subject).stages}
+        self._stages = list(stages.values())  # one of each kind
+
+    @cached_property
+    def residuals(self) -> Residuals:
+        """On a sample of the rows, if that shows the error as all do."""
+        found, (clean,) = self.scene.found(self.subject), self.scene.replay(self.subject, [self._start.exact])
+        if self.subject.misfit:
+            return Residuals(self.scene, self.subject, 1)
+        errors = row_errors(found, clean).square()
+        wrong_rows = int((errors.sum().square() / errors.square().sum()).nan_to_num(1))
+        stride = max(wrong_rows // _WRONG_ROWS | 1, evidence.stride_for(found))
+        return Residuals(self.scene, self.subject, stride if every(stride, errors).mean() > errors.mean() / 3 else 1)
+
+    def _fit(self, start: Assumptions, number: Number, guesses: Sequence[float] = (), effort: int = 1) -> list[Lead]:
+        if not applicable(self.scene, self.subject, start, [number.at(number.right)]):
+            return []
+        lead = fitting.fitted(self.residuals, start, number, guesses, effort)
+        return [lead] if lead.assumed != start else []
+
+    def _of_rows_and_numbers(self, start: Assumptions) -> Iterator[list[Lead]]:
+        case, subject, stage = self.scene.case, self.subject, self.subject.stage
+        rows = misplaced(self.scene, subject, start)
+        by_row = subject.gate.is_activation and not subject.since
+        if by_row:
+            rows_per_frame = 2 if subject.gate.axis is Axis.MEL_FRAME else 1
+            yield self.with_each(start, [*rows.forms(), *seam_forms(stage, rows.wrong, rows_per_frame)])
+        first_wrong = rows.wrong[:1] if by_row else [len(case.prompt)]
+        for number in numbers(case.hp, case.delay):
+            yield self._fit(start, number, first_wrong if number.fault.in_few_rows else ())
+        for row in first_wrong:
+            if row or stage.part in (Part.Q_ROT, Part.K_ROT):
+                yield self._fit(start, position_offset(stage.side, row))
+
+    def _heads_exchanged(self, start: Assumptions, weight: Weight) -> Iterator[Form]:
+        """Any two of those that the port's error is most like the lack of."""
+        lacking = self.with_each(start, [weight.by_head(partial(_without_head, head)) for head in range(weight.heads)])
+        likeliest = sorted(range(len(lacking)), key=lambda head: -lacking[head].likeness)[:_LIKELIEST_HEADS]
+        for one, other in combinations(likeliest, 2):
+            yield weight.in_order([{one: other, other: one}.get(head, head) for head in range(weight.heads)])
+
+    def _of_weights(self, start: Assumptions) -> Iterator[list[Lead]]:
+        """A port that lacks a weight, or has any other in its place, has an error like that of dropping it."""
+        hp = self.scene.case.hp
+        siblings = {weight: group for stage in self._stages for group in [weights_of(hp, stage)] for weight in group}
+        dropped = self.residuals.leads(start, [start.with_forms(weight.dropped) for weight in siblings])
+        yield dropped
+        likeness = {weight: abs(lead.likeness) for weight, lead in zip(siblings, dropped, strict=True) if lead.likeness}
+        suspects = sorted(likeness, key=lambda weight: -likeness[weight])
+        yield [lead for weight in suspects for lead in self._fit(start, weight.scale)]
+        for weight in suspects:
+            yield self.with_each(start, weight.misread(siblings[weight]))
+        yield self.with_each(start, [form for stage in self._stages for form in whole_block_borrowed(hp, stage)])
+        for weight in suspects[:_LIKELIEST_WEIGHTS]:
+            yield self.with_each(start, weight.from_other_blocks())
+        for weight in [weight for weight in suspects if weight.heads][:_LIKELIEST_WEIGHTS]:
+            yield self.with_each(start, weight.reordered())
+            yield self.with_each(start, self._heads_exchanged(start, weight))
+
+    def _batches(self, start: Assumptions) -> Iterator[list[Lead]]:
+        """Of two that give the same tensor, the one that comes first is the likelier mistake."""
+        yield self.with_each(start, [*self.listed_forms(), *CHOICE_FORMS])
+        near_misses: list[Lead] = []
+        for batch in self._of_rows_and_numbers(start):
+            near_misses += batch
+            yield batch
+        yield from self._of_weights(start)
+        # A wrong RoPE has many false minima.
+        for lead in sorted(near_misses, key=lambda lead: lead.residual)[:_NEAR_MISSES]:
+            number = lead.assumed.forms[-1].number
+            if number and number.span and lead.residual < 0.9 * self.best([start]).residual:
+                yield self._fit(start, number, effort=5)
+
+    def _are_the_same(self, one: Lead, other: Lead) -> bool:
+        if abs(one.residual - other.residual) > 0.1 * other.residual + self.residuals.floor:
+            return False
+        first, second = self.residuals.vectors([one.assumed, other.assumed])
+        same_shape = first is not None and second is not None
+        return same_shape and energy(first - second) <= 0.02 * other.residual + self.residuals.floor  # type: ignore[operator]
+
+    def _one_step_on(self, lead: Lead) -> Lead:
+        singles: list[Lead] = []
+        for batch in self._batches(lead.assumed):
+            singles += batch
+            least = min((single.residual for single in batch), default=lead.residual)
+            if self.residuals.per_row(least) < TENSOR_FLOOR / 4 and least < lead.residual / 100:
+                break
+        ranked = sorted(singles, key=lambda single: single.residual)[: 2 * RIVALS]
+        same = [single for single in singles if single in ranked and self._are_the_same(single, ranked[0])]
+        if not same:
+            return lead
+        chosen = same[0].assumed.forms[-1]
+        rivals = [single for single in ranked if single not in same or single.assumed.forms[-1].fault is chosen.fault]
+        self.rivals += [single.assumed.forms[-1] for single in rivals]
+        return same[0]
+
+    def _refitted(self, lead: Lead, known: Assumptions) -> Lead:
+        return fitting.plainest(self.residuals, fitting.descended(self.residuals, lead.assumed, known), known)
+
+    def _helps(self, further: Lead, lead: Lead) -> bool:
+        """Among so many hypotheses, some always help a little."""
+        return further.residual < 0.6 * lead.residual

@@ -1,0 +1,104 @@
+"""Dumps a port's gates for voxgate, from NumPy, PyTorch or MLX. It needs only NumPy. MIT licence.
+
+tap = Tap(folder)                         # clears the gates of an earlier run
+tap.output("enc.out", encoder.norm)       # each call of that module adds its rows
+tap.rows("enc.mel.in", mel)               # or add them yourself, as [..., time, width]
+tap.logits(logits)                        # once for each generated token
+tap.ids("tokens", tokens)
+tap.text(text)
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_WRITTEN = ".voxgate-tap"  # lists the files that a run wrote
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    """In float32. NumPy has no bfloat16, so the tensor's own library does the cast."""
+    if hasattr(tensor, "detach"):
+        tensor = tensor.detach().float().cpu().numpy()
+    elif type(tensor).__module__.startswith("mlx"):
+        tensor = tensor.astype(sys.modules["mlx.core"].float32)
+    return np.array(tensor, "<f4")
+
+
+def watch(module: Any, observe: Callable[..., object]) -> None:
+    """Call `observe(output, *inputs)` after each call of a module. An input may have been passed by name."""
+
+    # MLX has no hooks, and Python looks `__call__` up on the class, so the module gets a class of its own.
+    class Watched(type(module)):  # type: ignore[misc]
+        @wraps(type(module).__call__)  # some ports read the signature
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            output = super().__call__(*args, **kwargs)
+            observe(output[0] if isinstance(output, tuple) else output, *args, *kwargs.values())
+            return output
+
+    module.__class__ = Watched
+
+
+class Tap:
+    def __init__(self, folder: str | os.PathLike[str], streamed: bool = False, last_step: int = 8) -> None:
+        """`streamed` is for a port that decodes as the audio arrives. Logits after `last_step` are not kept."""
+        self.folder, self.streamed, self.last_step = Path(folder), streamed, last_step
+        self._shapes: dict[str, list[int]] = {}
+        self._begun: set[str] = set()
+        self._next_step = 0
+        self.folder.mkdir(parents=True, exist_ok=True)
+        written = self.folder / _WRITTEN
+        for name in written.read_text().split() if written.exists() else ():
+            (self.folder / Path(name).name).unlink(missing_ok=True)
+        written.write_text("")
+
+    def _write(self, name: str, content: bytes, append: bool = True) -> None:
+        if name not in self._begun:
+            with (self.folder / _WRITTEN).open("a") as written:
+                print(name, file=written)
+        with (self.folder / name).open("ab" if append and name in self._begun else "wb") as file:
+            file.write(content)
+        self._begun.add(name)
+
+    def rows(self, gate: str, tensor: Any) -> None:
+        """Add rows to a gate. Leading axes are joined. Give the mel as [frames, mels] too."""
+        values = as_array(tensor)
+        width = values.shape[-1]
+        shape = self._shapes.setdefault(gate, [0, width])
+        if width != shape[1]:
+            raise ValueError(f"{gate} had rows of {shape[1]} values, and now has rows of {width}.")
+        shape[0] += values.size // width
+        self._write(f"{gate}.f32", values.tobytes())
+        self._write(f"{gate}.json", json.dumps({"shape": shape}).encode(), append=False)
+
+    def output(self, gate: str, module: Any) -> None:
+        """Add what the module returns, at each call from now on."""
+        watch(module, lambda output, *_: self.rows(gate, output))
+
+    def input(self, gate: str, module: Any) -> None:
+        """Likewise its first input."""
+        watch(module, lambda _, first, *__: self.rows(gate, first))
+
+    def ids(self, gate: str, ids: Any) -> None:
+        """For "prompt.ids" and "tokens"."""
+        self.rows(gate, as_array(ids).reshape(-1, 1))
+
+    def logits(self, logits: Any, step: int | None = None) -> None:
+        """Their last row chooses generated token number `step`; by default the one after the last call's."""
+        step = self._next_step if step is None else step
+        self._next_step = step + 1
+        if 0 <= step <= self.last_step:
+            values = as_array(logits)
+            gate = ("stream" if self.streamed else "dec") + ".logits_raw" + (f".gen{step}" if step else "")
+            self.rows(gate, values.reshape(-1, values.shape[-1])[-1])
+
+    def text(self, text: str) -> None:
+        """Add to the transcript."""
+        self._write("text.txt", text.encode())

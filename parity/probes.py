@@ -1,0 +1,73 @@
+"""The clips and requests on which a port is run."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import soxr
+
+from voxgate.audio import load_audio
+from voxgate.fixtures.probes import CLIPS, clip_path
+from voxgate.model.hparams import CHUNK_SAMPLES, SAMPLE_RATE
+from voxgate.parity.engines.engine import Knob
+from voxgate.request import Request
+
+MAX_SECONDS = 900  # enough to cross the widest window, which takes 655 s
+_DELAYS_AND_FEEDS = ((80, 37), (2400, 1013))  # in ms: both extremes, and feeds that end inside a mel frame
+_HIGH_RATE = 44100
+_SPEECH_BAND, _HIGH_BAND = (0, 6000), (11500, 15500)  # in Hz; good resamplers differ in what lies between
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    samples: np.ndarray
+    request: Request
+    original: tuple[np.ndarray, int] | None = None  # [frames, channels] and their rate, if the port must resample
+
+
+def in_16_bits(samples: np.ndarray) -> np.ndarray:
+    return ((samples * 32768).round().clip(-32768, 32767) / 32768).astype(np.float32)
+
+
+def given_probes(audio: Collection[Path], request: Request) -> list[Probe]:
+    paths = [Path(path) for path in audio] or [clip_path(name) for name in CLIPS]
+    return [Probe(path.name, load_audio(path, MAX_SECONDS), request) for path in paths]
+
+
+def _band(samples: np.ndarray, band: tuple[int, int]) -> np.ndarray:
+    hertz = np.fft.rfftfreq(len(samples), 1 / _HIGH_RATE)
+    return np.fft.irfft(np.fft.rfft(samples) * ((band[0] <= hertz) & (hertz < band[1])), len(samples))
+
+
+def _stereo(speech: np.ndarray) -> np.ndarray:
+    """Unlike channels, with a loud hiss that a poor resampler folds down onto the speech."""
+    speech = soxr.resample(speech, SAMPLE_RATE, _HIGH_RATE)
+    random, channels = np.random.default_rng(0), []
+    for voice in (0.6 * speech, 0.3 * speech[::-1]):
+        room, hiss = random.standard_normal((2, len(voice)))
+        channels.append(_band(voice + 0.02 * room, _SPEECH_BAND) + _band(0.15 * hiss, _HIGH_BAND))
+    seconds = np.arange(len(speech)) / _HIGH_RATE
+    fade = np.sin(np.pi / 2 * (np.minimum(seconds, seconds[::-1]) / 0.05).clip(max=1)) ** 2  # edges differ too
+    return in_16_bits(np.stack(channels, 1) * fade[:, None])
+
+
+def thorough_probes(request: Request, knobs: Collection[Knob]) -> Iterator[Probe]:
+    short = load_audio(clip_path("short"))
+    for delay_ms, feed_ms in _DELAYS_AND_FEEDS:
+        asked, changes = request, []
+        if Knob.DELAY in knobs:
+            asked = replace(asked, delay_ms=delay_ms)
+            changes.append(f"a delay of {delay_ms} ms")
+        if Knob.FEED in knobs:
+            asked = replace(asked, stream=True, stream_chunk_ms=feed_ms)
+            changes.append(f"feeds of {asked.feed_samples} samples")
+        if changes:
+            yield Probe(f"short.wav with {' and '.join(changes)}", short, asked)
+    if Knob.LENGTH in knobs:
+        yield Probe("30 s of long.wav", load_audio(clip_path("long"))[:CHUNK_SAMPLES], request)
+    if Knob.RATE in knobs:
+        original = _stereo(short)
+        samples = soxr.resample(original.mean(1), _HIGH_RATE, SAMPLE_RATE)
+        yield Probe("44.1 kHz stereo", samples, request, (original, _HIGH_RATE))

@@ -1,0 +1,195 @@
+"""`--run`, `--thorough`, and the taps of `voxgate kit`."""
+
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import torch
+
+from tests.helpers import SHORT, accepted_by, assert_passes, checked, dumped, faults_of, model
+from tests.planted import on_new_stream
+from voxgate import runtime
+from voxgate.audio import load_audio
+from voxgate.files.dumps import Dump
+from voxgate.parity.engines.command import Command
+from voxgate.parity.kit.voxgate_tap import Tap
+from voxgate.request import Request
+
+C_PORT = Path(__file__).parent / "data" / "mel_port.c"
+
+
+@pytest.mark.parametrize("compiler", ["cc -std=c99", "c++ -x c++ -std=c++11"])
+def test_a_c_port_is_gated_with_the_header(compiler, cli, tmp_path):
+    assert cli("kit", "my kit").out.splitlines() == ["my kit/voxgate_tap.h", "my kit/voxgate_tap.py"]
+    flags = ["-O2", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I", "my kit"]
+    subprocess.run([*compiler.split(), *flags, C_PORT, "-o", "my port", "-lm"], check=True)
+    arguments = "check", model("2602"), "--audio", SHORT, "--gate", "enc.mel.in", "--gate", "prompt.ids", "--run"
+    assert cli(*arguments, "'./my port' {audio} {dump} {delay_ms} 400").status == 0
+    result = cli(*arguments, "'./my port' {audio} {dump} {delay_ms} 399")
+    assert result.status == 1 and "Cause: mel-window-symmetric" in result.out
+
+    # A later run clears what the taps wrote, and nothing else.
+    Tap("dump").rows("enc.out", np.ones((2, 3)))
+    Path("dump/notes.txt").write_text("mine")
+    for _ in range(2):
+        subprocess.run(["./my port", SHORT, "dump", "480", "400"], check=True)
+    assert Dump(Path("dump")).names == {"enc.mel.in", "prompt.ids", "tokens", "text", "stream.logits_raw.gen1"}
+    assert (Dump(Path("dump")).read("prompt.ids").size, Path("dump/text.txt").read_text()) == (39, "ab")
+    Tap("dump")
+    assert sorted(path.name for path in Path("dump").iterdir()) == [".voxgate-tap", "notes.txt"]
+
+
+def test_the_kit_keeps_a_changed_tap(cli):
+    assert cli("kit", ".").status == cli("kit", ".").status == 0
+    Path("voxgate_tap.py").write_text("# mine")
+    cli("kit", ".").refused("voxgate_tap.py exists")
+    assert Path("voxgate_tap.py").read_text() == "# mine"
+
+
+def test_the_python_tap_appends_from_modules(tmp_path):
+    tap, layer, x = Tap(tmp_path, streamed=True, last_step=1), torch.nn.Linear(2, 3).bfloat16(), torch.ones(1, 4, 2)
+    tap.input("in", layer)
+    tap.output("out", layer)
+    outputs = [layer(x.bfloat16()), layer(input=2 * x.bfloat16())]
+    for step in range(3):
+        tap.logits(np.array([[0, 0], [step, 9]]))
+        tap.ids("tokens", 131071 - step)
+    dump = Dump(tmp_path)
+    assert dump.names == {"in", "out", "tokens", "stream.logits_raw", "stream.logits_raw.gen1"}
+    assert np.array_equal(dump.read("out"), torch.cat(outputs, 1)[0].detach().float())
+    assert dump.read("in")[:, 0].tolist() == [1] * 4 + [2] * 4
+    assert dump.read("stream.logits_raw.gen1").tolist() == [[1, 9]]
+    assert dump.read("tokens").ravel().tolist() == [131071, 131070, 131069]
+
+
+ENDINGS = {
+    "exited with status 3": "echo early; echo last words >&2; exit 3",
+    "killed by signal 11": "echo last words; kill -SEGV $$",
+    "wrote no gates": "echo last words",
+    "stopped after 1 s": "echo last words; sleep 60 & echo $! > pid; wait",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_port_that_does_not_finish_fails_with_its_last_lines(ending, cli):
+    command = shlex.join(["sh", "-c", ENDINGS[ending], "{audio}", "{dump}"])
+    result = cli("check", model("2507"), "--run", command, "--timeout", 1)
+    assert result.status == 1 and ending in result.out and "| last words" in result.out
+    if Path("pid").exists():
+        time.sleep(0.2)
+        state = subprocess.run(["ps", "-o", "stat=", "-p", Path("pid").read_text().strip()], capture_output=True)
+        assert state.stdout.strip()[:1] in (b"", b"Z")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        (["--run", "port {audio}"], "needs {audio} and {dump}"),
+        (["--run", "port {guff} {audio} {dump}"], "no field {guff}"),
+        (["--run", "'port {audio} {dump}"], "cannot be split"),
+        (["--run", "./no-such-port {audio} {dump}"], "cannot start ./no-such-port"),
+        (["--run", "port {audio} {dump}", "--engine", "transcribe-cpp"], "Give one of them"),
+        (["--candidate", ".", "--audio", SHORT, "--thorough"], "needs --run"),
+    ],
+)
+def test_a_bad_command_is_refused(arguments, phrase, cli):
+    cli("check", model("2507"), *arguments).refused(phrase)
+
+
+def test_no_shell_runs_it_and_each_field_is_one_word(cli, tmp_path):
+    copy = "import shutil, sys; shutil.copytree('done', sys.argv[1], dirs_exist_ok=True)"
+    copy += "; open('args', 'w').write(str(sys.argv[2:]))"
+    dumped("2507", tmp_path / "done", request=Request(language="en", max_tokens=32))
+    words = ["{dump}", "{audio}", "$(touch x);", "${HOME}", "-l={language}", "{max_tokens}", "{model}"]
+    result = cli("check", model("2507"), "--audio", SHORT, "--run", shlex.join([sys.executable, "-c", copy, *words]))
+    assert result.status == 0, result
+    assert Path("args").read_text().endswith(f"'$(touch x);', '${{HOME}}', '-l=en', '32', '{model('2507')}']")
+
+
+@pytest.fixture
+def port(monkeypatch):
+    """Runs the runtime for the command in this process, to spare its start-up."""
+
+    def install(hear=load_audio, patch=lambda *_: None):
+        def ending(self, arguments, output):
+            file, audio, dump, *knobs = arguments
+            loaded = runtime.load(file)
+            request = Request(max_tokens=None if loaded.hp.family.streams else 3)
+            if knobs:
+                request = Request(stream=True, delay_ms=int(knobs[0]), stream_chunk_ms=int(knobs[1]) // 16)
+            with pytest.MonkeyPatch.context() as patcher:
+                patch(loaded, patcher)
+                runtime.transcribe(loaded, hear(audio), request, dump=Path(dump))
+
+        monkeypatch.setattr(Command, "_ending", ending)
+
+    return install
+
+
+def test_thorough_finds_what_the_usual_probes_miss(port):
+    port(patch=on_new_stream(lambda stream: setattr(stream, "_scales", stream.model.dec.ffn_scales(6))))
+    options = {"run": "{gguf} {audio} {dump} {delay_ms} {feed_samples}", "screen": False}
+    report = checked("2602", **options)
+    assert_passes(report)
+    assert any("other delays, odd feed sizes, a clip of exactly 30 s, resampling" in note for note in report.notes)
+    report = checked("2602", **options, thorough=True)
+    (fault,) = report.faults
+    assert (fault.cause, fault.value) == ("ada-stale-delay", 6) and "delay of 80 ms and feeds of 592" in fault.audio
+    assert len(report.clips) == 5 and not any("--thorough" in note for note in report.notes)
+
+
+def test_thorough_finds_a_surplus_chunk_at_exactly_30_s(port):
+    port(hear=lambda audio: np.pad(load_audio(audio), (0, 1)))
+    (fault,) = checked("2507", run="{gguf} {audio} {dump}", thorough=True, gate=["enc.mel.in"]).faults
+    assert (fault.cause, fault.audio) == ("padding-chunk-surplus", "30 s of long.wav")
+
+
+def by_ffmpeg(samples, rate):
+    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.sample_rate, resampler = rate, av.AudioResampler("flt", "mono", 16000)
+    return np.concatenate([part.to_ndarray()[0] for given in (frame, None) for part in resampler.resample(given)])
+
+
+def by_short_sinc(samples, rate):
+    """Six zero crossings under a Hann window: the least that is called a sinc resampler."""
+    at, cutoff = np.arange(len(samples) * 16000 // rate)[:, None] * rate / 16000, 0.99 * 16000 / rate
+    taps = at.astype(int) + np.arange(-17, 19)
+    turns = ((taps - at) * cutoff).clip(-6, 6)
+    return (np.pad(samples, 20)[taps + 20] * cutoff * np.sinc(turns) * np.cos(np.pi * turns / 12) ** 2).sum(1)
+
+
+def by_lines(samples, rate):
+    return torch.nn.functional.interpolate(torch.tensor(samples)[None, None], scale_factor=16000 / rate, mode="linear")[
+        0, 0
+    ].numpy()
+
+
+RESAMPLERS = {
+    "soxr's worst": (lambda x, rate: soxr.resample(x.mean(1), rate, 16000, "LQ"), None),
+    "FFmpeg": (lambda x, rate: by_ffmpeg(x.mean(1), rate), None),
+    "a short sinc": (lambda x, rate: by_short_sinc(x.mean(1), rate), None),
+    "torch's linear": (lambda x, rate: by_lines(x.mean(1), rate), "resampler-linear"),
+    "nearest": (lambda x, rate: x.mean(1)[np.arange(len(x) * 16000 // rate) * rate // 16000], "resampler-nearest"),
+    "the left channel": (lambda x, rate: by_ffmpeg(x[:, 0].copy(), rate), "channels-not-averaged"),
+}
+
+
+@pytest.mark.parametrize(("family", "name"), list(zip(["2507", "2602"] * 3, RESAMPLERS, strict=True)))
+def test_any_good_resampler_passes_and_a_poor_one_is_named(family, name, port):
+    resample, cause = RESAMPLERS[name]
+
+    def hear(audio):
+        samples, rate = soundfile.read(audio, dtype="float32")
+        return samples if rate == 16000 else resample(samples, rate).astype(np.float32)
+
+    port(hear)
+    report = checked(family, run="{gguf} {audio} {dump}", thorough=True, gate=["enc.mel.in"], screen=False)
+    assert faults_of(report) == [("enc.mel.in", cause)] * bool(cause)
+    assert report.passed == (not cause) and "own-resampler" in accepted_by(report)
