@@ -9,11 +9,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        model: [tiny-2507, tiny-2602]
-        clip: [short, long]
+        include:
+          - { model: tiny-2507, options: "--max-tokens {max_tokens}" }
+          - { model: tiny-2602, options: "--delay-ms {delay_ms}" }
     env:
       MODEL: ${{ matrix.model }}
-      CLIP: clips/${{ matrix.clip }}.wav
+      OPTIONS: ${{ matrix.options }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -25,15 +26,10 @@ jobs:
         run: pip install torch --index-url https://download.pytorch.org/whl/cpu
       - name: Install voxgate # CHANGE: pip install "git+<voxgate's URL>@<commit>"
         run: pip install .
-      - name: Make the model and the clips
+      - name: Gate the port # CHANGE: build your own program, and name it in --run
         run: |
-          voxgate convert "$MODEL" -o model.gguf
-          voxgate fixture clips clips
-      - name: Run the port # CHANGE: your own program, dumping its gates into dump/
-        run: voxgate transcribe model.gguf "$CLIP" --dump dump
-      - name: Judge it
-        run: |
-          voxgate check "$MODEL" --gguf model.gguf --candidate dump --audio "$CLIP" --arithmetic f32 \
+          voxgate check "$MODEL" --run "voxgate transcribe {gguf} {audio} --dump {dump} $OPTIONS" \
+            --thorough --arithmetic f32 \
             --markdown reports/summary.md --html reports/report.html --junit reports/junit.xml
       - name: Show the verdict
         if: always()
@@ -41,5 +37,5 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: failure()
         with:
-          name: voxgate-${{ matrix.model }}-${{ matrix.clip }}
+          name: voxgate-${{ matrix.model }}
           path: reports

@@ -86,7 +86,9 @@ class _Rounds:
 
     def _explain(self, subject: Subject, wrong: list[GateResult]) -> Explanation:
         error = max(result.error.rel_l2 for result in wrong if result.error)
-        explainer, starts = Explainer(self.scene, subject, error), self._starts(subject)
+        holding = (other for other in self.measured.subjects if self.measured.holds(other))
+        beside = [other for other in holding if other.gate.is_activation and other.stage.host == subject.stage.host]
+        explainer, starts = Explainer(self.scene, subject, error, beside), self._starts(subject)
         if explanation := explainer.by_known([start for start in starts if start != self.declared]):
             return explanation
         if (subject.gate.step or 0) > self.measured.decoding.sure_steps:  # no replay on guessed tokens proves a fault

@@ -61,8 +61,9 @@ def is_only_noise(at: Comparison, error_before: float) -> bool:
 
 
 class Explainer:
-    def __init__(self, scene: Scene, subject: Subject, error: float) -> None:
-        self.scene, self.subject = scene, subject
+    def __init__(self, scene: Scene, subject: Subject, error: float, beside: Sequence[Subject]) -> None:
+        """`beside` are the gates of the same block that hold, which a cause must leave as they are."""
+        self.scene, self.subject, self._beside = scene, subject, beside
         self._error = math.inf if subject.misfit else error
 
     def by_known(self, starts: Sequence[Assumptions]) -> Explanation | None:
@@ -144,5 +145,8 @@ class Explainer:
                 causes.append(Cause.of(self.scene, self.subject, without, evidence.suspects(samples, form, rivals)))
             else:
                 assumed = without
-        proved = is_only_noise(self.scene.compare(self.subject, assumed), self._error) if causes else False
-        return Explanation(assumed, True, tuple(causes)) if proved or (not causes and self._holds(assumed)) else None
+        if not causes:
+            return Explanation(assumed) if self._holds(assumed) else None
+        proved = is_only_noise(self.scene.compare(self.subject, assumed), self._error)
+        fits_the_block = proved and all(self.scene.compare(other, assumed).holds for other in self._beside)
+        return Explanation(assumed, True, tuple(causes)) if fits_the_block else None

@@ -45,6 +45,7 @@ def _of_a_stack(side: Side, last_norm: str) -> Iterator[KnownFault]:
     norms = f"{side}.block.* {last_norm}"
     if side is Side.ENCODER:
         yield KnownFault("enc-norm-rms", "The 2507 encoder has LayerNorm: subtract the mean.", norms, (w.RMS_NORM,))
+        yield KnownFault("enc-norm-unbiased", "Divide the variance's sum by n, not n - 1.", norms, (w.UNBIASED,))
     yield KnownFault(f"{side}-norm-layer", "This is an RMS norm: do not subtract the mean.", norms, (w.LAYER_NORM,))
     yield KnownFault(f"{side}-norm-plus-one", "Multiply by a norm's weight, not by 1 + weight.", norms, (w.PLUS_ONE,))
     yield wired("norm-after", "Norm each sub-layer's input, and leave the residual as it is.",

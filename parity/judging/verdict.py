@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from voxgate.files.layouts.transcribe_cpp import Finding
-from voxgate.model.gates import EMBEDDED, Gate, Side
+from voxgate.model.gates import EMBEDDED, Gate, Part, Side
 from voxgate.parity.faults.symptoms import COARSER, FAULTS
 from voxgate.parity.faults.vouching import vouch
 from voxgate.parity.judging.blame import Outcome
@@ -54,7 +54,10 @@ class _Listing:
         gate, first = (self.scene.reader.graph[one.gate] for one in (fault, earlier))
         if gate.step is not None and first.step is not None:
             return True
-        if gate.part and first.part and gate.part is not first.part:
+        one_operation = {gate.part, first.part} == {Part.Q_ROT, Part.K_ROT}
+        if one_operation and gate.host == first.host:
+            return True
+        if gate.part and first.part and gate.part is not first.part and not one_operation:
             return False
         shared = self._stacks(fault.gate) & self._stacks(earlier.gate)
         return any(map(self._fails_throughout, shared)) and not self._is_far_worse(fault.gate, earlier.gate)

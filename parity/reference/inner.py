@@ -79,7 +79,8 @@ class Taps:
         if not self._wanted:
             return output
         count = len(x) // 2 if self._wanted is Part.CONV_1 else len(x)  # less those that fill a chunk
-        return torch.cat(self._read)[:count] if self._read else x[:0]
+        never_reached = x.new_full((count, 1), torch.nan)  # as when a patch leaves a sub-layer out
+        return torch.cat(self._read or [never_reached])[:count]
 
     def around(self, patches: list[Patch]) -> list[Patch]:
         """Rotated q and k are given before the patches see them, and read afterwards: a port may round them."""

@@ -55,23 +55,21 @@ def rewired(wiring: Wiring) -> MakePatch:
     return lambda case, stage: Patch(modules={"": forward})
 
 
-def _norms(forward: Callable[..., Tensor]) -> MakePatch:
+def _norm(centred: bool | None = None, added: float = 0, fewer: int = 0) -> MakePatch:
+    """By default `centred` is as the module has it. The squares' sum is divided by `fewer` less than their count."""
+
+    def forward(norm: Any, _: object, x: Tensor) -> Tensor:
+        is_layer_norm = isinstance(norm, nn.LayerNorm)
+        if is_layer_norm if centred is None else centred:
+            x = x - x.mean(-1, keepdim=True)
+        variance = x.square().sum(-1, keepdim=True) / (x.shape[-1] - fewer)
+        normed = x * torch.rsqrt(variance + (norm.eps if is_layer_norm else norm.variance_epsilon))
+        return normed * (norm.weight + added) + (norm.bias if is_layer_norm else 0)
+
     return lambda case, stage: Patch(modules={f"{ATTENTION_NORM}|{FFN_NORM}" if stage.stack else "": forward})
 
 
-def _affine(norm: Any, normed: Tensor, gain: Tensor) -> Tensor:
-    return normed * gain + norm.bias if isinstance(norm, nn.LayerNorm) else normed * gain
-
-
-def _normalise(centred: bool | None, added: float, norm: Any, _: object, x: Tensor) -> Tensor:
-    is_layer_norm = isinstance(norm, nn.LayerNorm)
-    if is_layer_norm if centred is None else centred:
-        x = x - x.mean(-1, keepdim=True)
-    eps = norm.eps if is_layer_norm else norm.variance_epsilon
-    return _affine(norm, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps), norm.weight + added)
-
-
-RMS_NORM, LAYER_NORM, PLUS_ONE = (_norms(partial(_normalise, *kind)) for kind in ((False, 0), (True, 0), (None, 1)))
+RMS_NORM, LAYER_NORM, PLUS_ONE, UNBIASED = _norm(centred=False), _norm(centred=True), _norm(added=1), _norm(fewer=1)
 
 
 def activation(function: Change, *replaced: Any) -> MakePatch:

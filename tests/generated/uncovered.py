@@ -55,11 +55,9 @@ def _first_pairs_only(cos, sin):
     return cos.where(turned, 1), sin.where(turned, 0)
 
 
-def _unbiased_variance(block):
+def _norm_over_time(block):
     norm = block.norm_attn
-    norm.forward = lambda x: (
-        (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() * norm.weight + norm.bias
-    )
+    norm.forward = lambda x: F.layer_norm(x, x.shape[1:]) * norm.weight + norm.bias
 
 
 def _mean_absolute_norm(block):
@@ -94,7 +92,7 @@ def _in_4_bits(weight):
 
 # fmt: off
 _IN_BLOCKS = [
-    ("2507", "enc.block.1", "attn.in", "the variance divided by n - 1", _unbiased_variance),
+    ("2507", "enc.block.1", "attn.in", "one norm over all rows", _norm_over_time),
     ("2602", "enc.block.0", "attn.in", "a norm's weight reversed", _weight("norm_attn", lambda w: w.flip(0))),
     ("2507", "dec.block.1", "attn.q", "a product's last 7 columns lost", _weight("q", _without_tail)),
     ("2602", "enc.block.2", "attn.q", "queries clipped", _output("q", lambda q: q.clamp(-1, 1))),
@@ -102,7 +100,7 @@ _IN_BLOCKS = [
     ("2507", "enc.block.0", "attn.k", "keys in 4 bits", _weight("k", _in_4_bits)),
     ("2507", "dec.block.2", "attn.v", "values in 8-bit floats",
      _output("v", lambda v: v.to(torch.float8_e4m3fn).float())),
-    ("2602", "enc.block.1", "attn.v", "values one row late", _output("v", lambda v: v.roll(1, 1))),
+    ("2602", "enc.block.1", "attn.v", "values one channel off", _output("v", lambda v: v.roll(1, 2))),
     ("2602", "dec.block.1", "attn.q_rot", "RoPE on three pairs only", _angles(_first_pairs_only)),
     ("2602", "enc.block.0", "attn.q_rot", "sines and cosines exchanged", _angles(lambda cos, sin: (sin, cos.abs()))),
     ("2507", "dec.block.0", "attn.mixed", "scores capped by tanh",
