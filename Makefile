@@ -7,7 +7,7 @@ DEV_READY := .venv/.installed-dev
 TOO_OLD := voxgate needs Python 3.11 or later, and this is %d.%d. Name a newer one, as in: make PYTHON=python3.12
 NEW_ENOUGH := import sys; sys.version_info >= (3, 11) or sys.exit("$(TOO_OLD)" % sys.version_info[:2])
 
-.PHONY: install check convert test lint unit wheel sensitivity
+.PHONY: install check check-2507 check-2602 check-streamed convert test lint unit wheel sensitivity
 
 install: $(READY)
 
@@ -25,10 +25,15 @@ check: $(READY)
 ifdef MODEL
 	$(PY) -m voxgate check "$(MODEL)" --type $(TYPE)
 else
-	$(PY) -m voxgate check tiny-2507 --type $(TYPE)
-	$(PY) -m voxgate check tiny-2602 --type $(TYPE)
-	$(PY) -m voxgate check tiny-2602 --type $(TYPE) --stream
+	@$(MAKE) --no-print-directory --jobs 3 check-streamed check-2507 check-2602
 endif
+
+# Side by side with one thread each, since the tiny fixtures gain little from more. Their progress bars would collide.
+ONE_OF_THREE := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 TTY_INTERACTIVE=0 $(PY) -m voxgate check
+check-2507 check-2602: check-%:
+	$(ONE_OF_THREE) tiny-$* --type $(TYPE)
+check-streamed:
+	$(ONE_OF_THREE) tiny-2602 --type $(TYPE) --stream
 
 convert: $(READY)
 	$(if $(MODEL),,$(error Name a model, as in: make convert MODEL=voxtral-mini-3b-2507))

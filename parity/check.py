@@ -15,7 +15,7 @@ from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
 from voxgate.files.gguf_file import GgufFile
 from voxgate.files.layouts.transcribe_cpp import Finding
-from voxgate.model.gates import DEFAULT_STEPS, MEL, Graph, inner_gates
+from voxgate.model.gates import DEFAULT_STEPS, MEL, Graph
 from voxgate.parity import coverage
 from voxgate.parity.arithmetic import Arithmetic
 from voxgate.parity.engines.bundled import RUNTIME
@@ -97,8 +97,7 @@ class _Check:
         self.asked.validate()
         if options.run and "{model}" in options.run and checkpoint.files.adapter:
             raise VoxgateError("With a LoRA adapter, no folder holds the merged model. Use {gguf}, not {model}.")
-        every_gate = Graph(self.hp, self.hp.family.streams, inner=set(inner_gates(self.hp))).names
-        self.tolerances = Tolerances(Path(options.tolerances), every_gate) if options.tolerances else None
+        self.tolerances = Tolerances(Path(options.tolerances), self.hp) if options.tolerances else None
         self.gguf = Path(options.gguf) if options.gguf else None
         if not self.gguf and (engine.reads_gguf or options.chooses_types):
             self.gguf = _converted(checkpoint, options.build)

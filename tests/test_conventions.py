@@ -27,7 +27,9 @@ from tests.helpers import (
 )
 from tests.planted import after, before, planted_dump, skewed, tanh_gelu, wrap
 from tests.sensitivity import round_like_ggml
+from voxgate.api import Build
 from voxgate.audio import load_audio
+from voxgate.convert.verify import verify_file
 from voxgate.files.dumps import Dump
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.parity.report import summary
@@ -117,6 +119,17 @@ def test_stopping_at_eos(listed, says_eos, tmp_path):
     report = checked(says_eos, candidate=tmp_path, screen=False)
     assert_passes(report)
     assert ("stops-at-eos" in accepted_by(report)) == (listed != "as text only")
+
+
+def test_an_encoder_that_stops_at_eos_is_judged_alone_on_the_files_own_decoder(says_eos, monkeypatch, tmp_path):
+    """On other weights than the port's, the decoder might not say EOS there."""
+    hf_port.dump(says_eos, load_audio(SHORT), tmp_path)
+    asked = []
+    monkeypatch.setattr(
+        "voxgate.parity.check.verify_file", lambda *given: asked.append(given[2]) or verify_file(*given)
+    )
+    assert_passes(checked(says_eos, candidate=tmp_path, build=Build("f32"), gate=["enc"], screen=False))
+    assert asked == [None]
 
 
 def test_stopping_where_there_is_no_eos_is_no_convention(tmp_path):

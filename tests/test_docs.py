@@ -12,13 +12,16 @@ from voxgate.files.dumps import Dump
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_text
 from voxgate.parity.faults.symptoms import FAULTS
+from voxgate.parity.kit import write_kit
 
 ROOT = Path(__file__).parent.parent
 
 
 def test_every_fault_and_plant_is_listed():
     page = (ROOT / "docs" / "faults.md").read_text(encoding="utf-8")
-    assert [id for id, fault in FAULTS.items() if f"| `{id}` | {fault.remedy} |" not in page] == []
+    rows = [row.split(" | ") for row in page.splitlines() if row.startswith("| `")]
+    listed = {id.strip("|` "): remedy for ids, remedy, *_ in rows for id in ids.split(",")}
+    assert [id for id, fault in FAULTS.items() if listed.get(id) != fault.remedy] == []
     assert [plant.label for plant in PLANTS if f"| {plant.label} | `{plant.gate}` |" not in page] == []
 
 
@@ -32,11 +35,15 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
-def test_the_c_example_writes_a_gate(tmp_path):
+def test_the_c_example_writes_its_gates(tmp_path):
     (code,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "porting.md").read_text(encoding="utf-8"), re.DOTALL)
-    (tmp_path / "port.c").write_text(code + 'int main() { float x[] = {0, 1, 2, 3, 4, 5}; dump("enc.out", x, 2, 3); }')
-    subprocess.run("mkdir dump && cc port.c -o port && ./port", shell=True, check=True, cwd=tmp_path)
-    assert np.array_equal(Dump(tmp_path / "dump").read("enc.out"), np.arange(6).reshape(2, 3))
+    include, calls = code.split("\n", 1)
+    values = """const char *folder = "dump", *text = "Hi"; float x[] = {0, 1, 2, 3, 4, 5}, *logits = x;
+    int32_t token = 7, *prompt = &token; int rows = 2, width = 3, prompt_length = 1, step = 0, vocabulary = 6;"""
+    (tmp_path / "port.c").write_text(f"{include}\nint main() {{ {values} {calls} }}")
+    write_kit(tmp_path)
+    subprocess.run("cc port.c -o port && ./port", shell=True, check=True, cwd=tmp_path)
+    assert np.array_equal(Dump(tmp_path / "dump").read("enc.block.0.out"), np.arange(6).reshape(2, 3))
 
 
 def test_the_library_example_runs_as_written(tmp_path, monkeypatch, capsys):

@@ -15,20 +15,24 @@ from tests.helpers import (
     dumped,
     editing_json,
     excerpt,
+    faults_of,
     gguf,
     keep_gates,
     model,
     rewritten,
     wav,
 )
-from tests.planted import PLANTS
+from tests.planted import PLANTS, after, masked, planted_dump
 from voxgate import runtime
 from voxgate.audio import load_audio
+from voxgate.parity.check import check
 from voxgate.parity.export import export_reference
-from voxgate.parity.faults.symptoms import FAULTS
+from voxgate.parity.faults.catalogue import REPLAYED
+from voxgate.parity.options import Options
 from voxgate.parity.report import summary
 from voxgate.parity.report.result import Status
 from voxgate.request import Request
+from voxgate.runtime.layers import Block, Linear
 
 BY_LABEL = {plant.label: plant for plant in PLANTS}
 QUICK = [
@@ -61,8 +65,32 @@ def test_a_fault_that_the_blocks_drown_is_named_where_nothing_is_rounded(arithme
     assert (report.first_failure, report.cause) == (gate, "dec-norm-eps")
 
 
-def test_every_fault_in_the_catalogue_is_planted():
-    assert FAULTS.keys() <= {plant.name.split()[0] for plant in PLANTS}
+def test_every_fault_that_a_check_screens_for_is_planted():
+    assert {fault.id for fault in REPLAYED} <= {plant.name.split()[0] for plant in PLANTS}
+
+
+def test_a_fault_in_a_few_rows_is_not_cleared_on_a_sample_of_them(tmp_path):
+    """The cache is trimmed after each token's four frames, so that they see 747 to 750 keys."""
+
+    def in_bf16(loaded, _):
+        sensitivity.round_like_ggml(loaded)
+        for module in (module for module in loaded.modules() if isinstance(module, Linear | Block)):
+            after(module, lambda rows: rows.bfloat16().float())
+
+    planted_dump(
+        "2602", tmp_path, masked("enc", lambda q, k, size: (k > q) | (k <= (q | 3) - size)), in_bf16, audio=LONG
+    )
+    report = checked("2602", LONG, candidate=tmp_path, arithmetic="bf16", gate=["enc"])
+    assert faults_of(report) == [("enc.block.0.out", "enc-window-too-narrow")]
+
+
+def test_a_gate_fails_alike_whatever_else_is_selected(tmp_path):
+    """Under rounding, this fault shows only in several blocks together."""
+    patches = BY_LABEL["enc-norm-eps (2507)"].patch, lambda loaded, _: sensitivity.round_like_ggml(loaded)
+    options = Options(
+        model("2507"), audio=[SHORT], candidate=planted_dump("2507", tmp_path, *patches), arithmetic="ggml"
+    )
+    assert faults_of(check(options, ["enc.block.0.out"])) == [("enc.block.0.out", "enc-norm-eps")]
 
 
 @pytest.mark.parametrize(("side", "row"), [("enc", 750), ("dec", 300)])

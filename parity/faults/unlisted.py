@@ -55,7 +55,10 @@ class WideSearch(Search):
         if not applicable(self.scene, self.subject, start, [number.at(number.right)]):
             return []
         lead = fitting.fitted(self.residuals, start, number, guesses, effort)
-        return [lead] if lead.assumed != start else []
+        if lead.assumed == start:
+            return []
+        found_before = any(form.number and form not in self._start.forms for form in start.forms)
+        return [fitting.descended(self.residuals, lead.assumed, self._start) if found_before else lead]
 
     def _of_rows_and_numbers(self, start: Assumptions) -> Iterator[list[Lead]]:
         case, subject, stage = self.scene.case, self.subject, self.subject.stage
@@ -111,11 +114,14 @@ class WideSearch(Search):
                 yield self._fit(start, number, effort=5)
 
     def _are_the_same(self, one: Lead, other: Lead) -> bool:
+        """Whether they give one tensor, as nearly as float32 and their fits allow."""
         if abs(one.residual - other.residual) > 0.1 * other.residual + self.residuals.floor:
             return False
         first, second = self.residuals.vectors([one.assumed, other.assumed])
-        same_shape = first is not None and second is not None
-        return same_shape and energy(first - second) <= 0.02 * other.residual + self.residuals.floor  # type: ignore[operator]
+        if first is None or second is None:
+            return False
+        is_fitted = any(lead.assumed.forms[-1].number for lead in (one, other))
+        return energy(first - second) <= self.residuals.floor + is_fitted * other.residual / 1000
 
     def _one_step_on(self, lead: Lead) -> Lead:
         singles: list[Lead] = []

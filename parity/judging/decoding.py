@@ -20,6 +20,8 @@ from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.weights import EMBEDDING
 
 _MOST_GUESSED = 4096  # tokens of a 2507 answer
+_FEW_BRANCHES = 4  # which cost no more than one
+_AS_CLOSE = 3  # times the error of the first step, which no guess bears on
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Decoding:
     generated: list[int] | None = None  # None if `fed` is only a guess from a few steps' logits
     source: str | None = None  # the gate that shows them
     sure_steps: float = math.inf  # up to this one, the tokens before a step are no guess
-    closest_dropped: dict[int, float] = field(default_factory=dict)  # as in `likeliest_path`
+    closest_dropped: dict[int, float] = field(default_factory=dict)  # as in `Guess`
+    hurried: bool = False  # whether only a few branches were followed
 
 
 def nearest_ids(case: Case, embedded: Tensor) -> list[int]:
@@ -107,13 +110,16 @@ def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor, shortc
     if not any(dumped):  # no step after the first
         return Decoding([int(logits.argmax()) for logits in dumped.values()], sure_steps=len(dumped))
     search = partial(likeliest_path, case, audio, dumped)
-    tokens, strays, closest_dropped = search(math.inf)
-    if strays:  # a right port leaves the greedy path only at near-ties
-        choices = weigh_unaided(scene, stepwise(assumed, case), tokens, shortcuts)
-        if not all(choices[step].is_near_tie for step in strays):
-            tokens, _, closest_dropped = search(max(choice.allowed for choice in choices))
+    narrow = search(math.inf, _FEW_BRANCHES) if shortcuts and 0 in dumped else None
+    hurried = bool(narrow and max(narrow.errors.values()) <= _AS_CLOSE * narrow.errors[0])
+    guess = narrow if narrow and hurried else search(math.inf)
+    if guess.strays:  # a right port leaves the greedy path only at near-ties
+        choices = weigh_unaided(scene, stepwise(assumed, case), guess.tokens, shortcuts)
+        if not all(choices[step].is_near_tie for step in guess.strays):
+            guess = search(max(choice.allowed for choice in choices))
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)
-    return Decoding(tokens, None, None, sure_steps, closest_dropped)
+    hurried &= sure_steps < len(dumped)  # otherwise no token was a guess
+    return Decoding(guess.tokens, None, None, sure_steps, guess.closest_dropped, hurried)
 
 
 def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor, positions: int, shortcuts: bool) -> Decoding:

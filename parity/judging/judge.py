@@ -62,6 +62,8 @@ class Judge:
 
     def _measure_as(self, progress: Progress, judged: Collection[str]) -> tuple[Measured, TokenJudge | None]:
         measured = measure(self.reader, judged, Recomputer(self.declared, self.traces, self.shortcuts), progress)
+        if measured.decoding.hurried and blame.wrong_logits(measured):  # another branch may explain them
+            measured = measure(self.reader, judged, Recomputer(self.declared, self.traces, shortcuts=False), progress)
         known = measured.decoding.generated is not None and (self._judges_tokens or TOKENS in judged)
         return measured, TokenJudge(measured, self.candidate, self.declared) if known else None
 

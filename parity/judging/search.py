@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,9 @@ from torch import Tensor
 from voxgate.model.gates import PROJECTED
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.judging.executor import Executor
+from voxgate.parity.judging.trace import digest_rows
 from voxgate.parity.judging.wording import Wording
-from voxgate.parity.reference.model import IDS, Case
+from voxgate.parity.reference.model import IDS, Case, Reference
 from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.stage import Loaded, Stage
 from voxgate.support.terminal import progress
@@ -22,6 +24,9 @@ from voxgate.support.terminal import progress
 BRANCHES = 64
 _SPELLINGS = 64  # the best tokens of a step, among which one must go on with a port's text
 _KEPT_WIDENED = 1 << 28  # weights; a decoder this small stays in memory between steps
+_KEPT_PROMPT = 1024  # ids
+_Seen = dict[str, tuple[Tensor, Tensor]]  # each block's keys and values
+_STARTS = WeakKeyDictionary[Reference, tuple[object, Tensor, _Seen]]()
 
 
 class _Tree:
@@ -32,7 +37,7 @@ class _Tree:
         self.stages = list(self.reference.decoder_stages(case.delay))
         small = sum(weight.numel() for stage in self.stages for weight in stage.module.parameters()) <= _KEPT_WIDENED
         self.loaded = {stage: Loaded(stage, self.reference.loader) for stage in self.stages if small}
-        self.seen: dict[Stage, tuple[Tensor, Tensor]] = {}
+        self.seen: _Seen = {}
         self.positions = torch.arange(len(case.prompt), device=audio.device)
         self.ancestors = torch.ones(1, len(case.prompt), dtype=torch.bool, device=audio.device)
 
@@ -42,10 +47,13 @@ class _Tree:
         repeats = qkv[1].shape[1] // self.case.hp.decoder.kv_heads
         keys, values = (part[:, ::repeats] for part in qkv[1:])
         if mask is None:
-            self.seen[stage] = keys, values
+            self.seen[stage.gate] = keys, values
             return attention(*qkv, **kwargs)
-        self.seen[stage] = torch.cat([self.seen[stage][0], keys], 2), torch.cat([self.seen[stage][1], values], 2)
-        return attention(qkv[0], *self.seen[stage], attn_mask=mask, scale=kwargs["scale"], enable_gqa=True)
+        self.seen[stage.gate] = (
+            torch.cat([self.seen[stage.gate][0], keys], 2),
+            torch.cat([self.seen[stage.gate][1], values], 2),
+        )
+        return attention(qkv[0], *self.seen[stage.gate], attn_mask=mask, scale=kwargs["scale"], enable_gqa=True)
 
     def _run(self, ids: Tensor, audio: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:
         def cached(case: Case, stage: Stage) -> list[Patch]:
@@ -60,7 +68,15 @@ class _Tree:
         return Executor(self.case, {IDS: ids, PROJECTED: audio}, [cached], load).result([*self.stages, head])[0]
 
     def start(self) -> Tensor:
-        return self._run(torch.tensor(self.case.prompt, device=self.audio.device), self.audio, None, {})
+        """The logits after the prompt. A check starts several searches, so a short prompt is run only once."""
+        key, kept = (self.case.prompt, self.case.delay, digest_rows(self.audio)), _STARTS.get(self.reference)
+        if kept and kept[0] == key:
+            self.seen = dict(kept[2])
+            return kept[1]
+        logits = self._run(torch.tensor(self.case.prompt, device=self.audio.device), self.audio, None, {})
+        if len(self.case.prompt) <= _KEPT_PROMPT:
+            _STARTS[self.reference] = key, logits, dict(self.seen)
+        return logits
 
     def grow(self, parents: Tensor, ids: Tensor) -> Tensor:
         position = self.positions[-1:] + 1
@@ -131,31 +147,36 @@ def spelling_path(
     return Spelling(best[1] or alive[0][1], bool(best[1]), exhaustive)
 
 
-def likeliest_path(
-    case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_lead: float
-) -> tuple[list[int], list[int], dict[int, float]]:
-    """The tokens that best explain a port's logits at some steps. This only proposes; the gates then judge.
+@dataclass(frozen=True)
+class Guess:
+    tokens: list[int]
+    strays: list[int]  # the steps at which it took another token than the best
+    closest_dropped: dict[int, float]  # by dumped step: how far behind, in logits, the best branch left out was
+    errors: dict[int, float]  # by dumped step: the distance of its logits from the port's
 
-    Also returns the steps at which it guessed a token other than the best, and for each dumped step how far
-    behind, in logits, the closest branch was that it had no room to follow.
-    """
+
+def likeliest_path(
+    case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_lead: float, branches: int = BRANCHES
+) -> Guess:
+    """The tokens that best explain a port's logits at some steps. This only proposes; the gates then judge."""
     tree, paths = _Tree(case, audio), torch.empty(1, 0, dtype=torch.long, device=audio.device)
     logits, leads = tree.start(), paths.float()
-    dropped, closest = math.inf, {}
+    dropped, closest, errors = math.inf, {}, {}
     with progress("Following the port's tokens", max(dumped), "steps") as advance:
         for step in range(max(dumped) + 1):
             if step in dumped:
                 closest[step] = dropped
-                parents = (logits - dumped[step]).double().norm(dim=1).argmin()[None]
+                error, parents = (logits - dumped[step]).double().norm(dim=1).min(0, keepdim=True)
+                errors[step] = float(error)
                 ids, lead = dumped[step].argmax()[None], leads.new_zeros(1)
             else:
                 behind = logits.amax(1, keepdim=True) - logits
                 total = (leads.sum(1, keepdim=True) + behind).masked_fill_(behind > widest_lead, math.inf)
-                ranked, order = total.flatten().topk(BRANCHES + 1, largest=False)
+                ranked, order = total.flatten().topk(branches + 1, largest=False)
                 dropped, order = min(dropped, float(ranked[-1])), order[:-1][ranked[:-1].isfinite()]
                 parents, ids, lead = order // logits.shape[1], order % logits.shape[1], behind.flatten()[order]
             paths, leads = torch.cat([paths[parents], ids[:, None]], 1), torch.cat([leads[parents], lead[:, None]], 1)
             if step < max(dumped):
                 logits = tree.grow(parents, ids)
                 advance(1)
-    return paths[0].tolist(), leads[0].nonzero().flatten().tolist(), closest
+    return Guess(paths[0].tolist(), leads[0].nonzero().flatten().tolist(), closest, errors)
