@@ -64,7 +64,7 @@ def test_wrong_logits_among_many_near_ties(kind, tmp_path, monkeypatch):
     first = np.fromfile(tmp_path / "dec.logits_raw.f32", np.float32)
     wrong = {"zeros": 0 * first, "noise": np.random.default_rng(0).permutation(first), "stale": first}[kind]
     rewritten("dec.logits_raw.gen8", lambda _: wrong)(tmp_path)
-    monkeypatch.setattr("voxgate.parity.judging.search.BRANCHES", 1)
+    monkeypatch.setattr("voxgate.parity.judging.decoding.BRANCHES", 1)
     report = checked("2507", candidate=tmp_path, arithmetic="bf16", screen=False)
     assert report.verdict == ("inconclusive" if kind == "stale" else "fail")
     assert ("dump `tokens`" in " ".join(summary.explanation(report))) == (kind == "stale")

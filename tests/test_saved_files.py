@@ -6,6 +6,7 @@ import pytest
 
 from tests.helpers import copy_model, dumped, excerpt
 from voxgate.errors import VoxgateError
+from voxgate.fixtures.shapes import SHAPES
 from voxgate.parity.judging.tolerances import Tolerances
 
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-be"]
@@ -45,7 +46,7 @@ def test_json_in_any_encoding_gives_the_clean_report(encoding, cli, tmp_path):
 def test_what_cannot_be_read_is_named(content, cause, tmp_path):
     (tmp_path / "t.json").write_text(content, encoding="cp1252")
     with pytest.raises(VoxgateError, match=rf"t\.json.*{cause}"):
-        Tolerances(tmp_path / "t.json", ["enc.out"])
+        Tolerances(tmp_path / "t.json", SHAPES["tiny-2507"])
 
 
 @pytest.mark.parametrize(("encoding", "cause"), [("utf-16", "UTF-16"), ("cp1252", "not UTF-8")])

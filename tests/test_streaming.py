@@ -16,7 +16,7 @@ from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import DEFAULT_STEPS
+from voxgate.model.gates import DEFAULT_STEPS, Graph
 from voxgate.request import Request
 from voxgate.runtime.tap import tapped
 
@@ -48,7 +48,7 @@ def test_any_feed_sizes_give_the_offline_tensors_and_text(length, sizes):
     samples, loaded = load_audio(LONG)[:length], runtime.load(gguf("2602"))
     cuts = np.cumsum(np.resize(sizes, length))
     with tempfile.TemporaryDirectory() as folder:
-        with tapped(loaded, Path(folder), False, DEFAULT_STEPS) as tap:
+        with tapped(loaded, Path(folder), False, DEFAULT_STEPS, Graph(loaded.hp).names) as tap:
             stream = runtime.Stream(loaded)
             text = "".join(map(stream.feed, np.split(samples, cuts[cuts < length]))) + stream.finish()
             tap.record(stream.transcript())

@@ -52,7 +52,7 @@ def _frontend() -> Iterator[KnownFault]:
                  p.call(torch.maximum, lambda maximum, level, _: maximum(level, level.max() - 8)), family=REALTIME)
     yield _fault(MEL, "mel-padded-with-zeros", "Pad the samples with zeros, not the mel.",
                  p.around(p.zero_tail), family=CHUNKED, needs="a last chunk that is not full")
-    yield _fault(MEL, "mel-axes-swapped", "Store the mel as [mels, frames], with frames fastest.",
+    yield _fault(MEL, "mel-axes-swapped", "Lay the mel out as its shape says, with the last axis fastest.",
                  p.around(lambda case, run, samples: run(samples).reshape(case.hp.mels, -1).T))
 
 

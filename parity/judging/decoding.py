@@ -15,7 +15,7 @@ from voxgate.parity.judging.choices import Choice, weigh
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.judging.scene import Scene
-from voxgate.parity.judging.search import greedy, likeliest_path
+from voxgate.parity.judging.search import BRANCHES, greedy, likeliest_path
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.weights import EMBEDDING
 
@@ -112,11 +112,11 @@ def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor, shortc
     search = partial(likeliest_path, case, audio, dumped)
     narrow = search(math.inf, _FEW_BRANCHES) if shortcuts and 0 in dumped else None
     hurried = bool(narrow and max(narrow.errors.values()) <= _AS_CLOSE * narrow.errors[0])
-    guess = narrow if narrow and hurried else search(math.inf)
+    guess = narrow if narrow and hurried else search(math.inf, BRANCHES)
     if guess.strays:  # a right port leaves the greedy path only at near-ties
         choices = weigh_unaided(scene, stepwise(assumed, case), guess.tokens, shortcuts)
         if not all(choices[step].is_near_tie for step in guess.strays):
-            guess = search(max(choice.allowed for choice in choices))
+            guess = search(max(choice.allowed for choice in choices), BRANCHES)
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)
     hurried &= sure_steps < len(dumped)  # otherwise no token was a guess
     return Decoding(guess.tokens, None, None, sure_steps, guess.closest_dropped, hurried)

@@ -155,9 +155,7 @@ class Guess:
     errors: dict[int, float]  # by dumped step: the distance of its logits from the port's
 
 
-def likeliest_path(
-    case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_lead: float, branches: int = BRANCHES
-) -> Guess:
+def likeliest_path(case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_lead: float, branches: int) -> Guess:
     """The tokens that best explain a port's logits at some steps. This only proposes; the gates then judge."""
     tree, paths = _Tree(case, audio), torch.empty(1, 0, dtype=torch.long, device=audio.device)
     logits, leads = tree.start(), paths.float()

@@ -79,9 +79,10 @@ def explanation(report: Report) -> Iterator[str]:
     yield from numbered_faults(report)
     yield from (f"{result.name} is undecided. {result.message}" for result in _having(report, Status.UNDECIDED))
     if report.passed:
-        limits = [result for clip in report.clips for result in clip.gates if result.limit]
-        widest = max(limits, key=lambda result: result.limit or 0, default=None)
-        limit = f" The widest limit is {widest.limit:.1e}, at {widest.name}." if widest else ""
+        limits = [
+            (result.limit, result.name, clip.audio) for clip in report.clips for result in clip.gates if result.limit
+        ]
+        limit = " The widest limit is {:.1e}, at {}, on {}.".format(*max(limits)) if limits else ""
         yield f"Judged as {report.arithmetic} arithmetic ({report.arithmetic_origin}).{limit}"
 
 
