@@ -13,6 +13,7 @@ from torch import Tensor
 from voxgate.model.gates import Side
 from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults.evidence import NOISE_SAMPLES
+from voxgate.parity.faults.suspects import MANY_BLOCKS
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
 from voxgate.parity.judging.executor import Variation
@@ -73,6 +74,13 @@ def _replays(declared: Assumptions, coarser: Assumptions, side: Side) -> Iterato
             yield partial(in_part, part, half)
 
 
+def _is_dumped_so(scene: Scene, subject: Subject, declared: Assumptions, coarser: Assumptions) -> bool:
+    """Whether the dump itself is in those 16 bits."""
+    rounding, found = coarser.arithmetic[subject.gate.side], scene.found(subject)
+    is_news = rounding in HALVES and rounding is not declared.arithmetic[subject.gate.side]
+    return is_news and torch.equal(HALVES[rounding](found), found)
+
+
 def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: Assumptions) -> float:
     """How far the port's error is the very error of that rounding; 0 if no further than by chance.
 
@@ -89,9 +97,8 @@ def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: As
 
     likeness = {replay: float(cosines(replay, [None])) for replay in _replays(declared, coarser, side)}
     best = max(likeness, key=likeness.__getitem__)
-    half = HALVES.get(coarser.arithmetic[side])
-    if half and coarser.arithmetic[side] is not declared.arithmetic[side] and torch.equal(half(found), found):
-        return 1 + likeness[best]  # the dump itself is in 16 bits
+    if _is_dumped_so(scene, subject, declared, coarser):
+        return 1 + likeness[best]
     if likeness[best] < _LEAST_LIKENESS:
         return 0
     by_chance = float(cosines(best, range(NOISE_SAMPLES)).square().mean().sqrt())
@@ -101,6 +108,8 @@ def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: As
 def coarser_rounding(scene: Scene, subject: Subject, declared: Assumptions) -> Assumptions | None:
     """The assumptions with the arithmetic that the port shows, if the subject holds under it."""
     options = (replace(declared, arithmetic=option) for option in _options(scene, subject, declared.arithmetic))
+    if len(scene.segment(subject).blocks) > MANY_BLOCKS:  # rounding is chaotic by then, so no replay is like the port
+        options = (option for option in options if _is_dumped_so(scene, subject, declared, option))
     holding = [option for option in options if option != declared and scene.compare(subject, option).holds]
     likeness = {option: _likeness(scene, subject, declared, option) for option in holding}
     best = max(holding, key=likeness.__getitem__, default=None)

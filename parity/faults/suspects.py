@@ -21,6 +21,7 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.scene import Scene, Subject
 
 RIVALS = 5
+MANY_BLOCKS = 8  # between two dumped gates
 _LEAST_GAIN = 0.02  # of the squared residual, for a further form to be worth a try
 
 
@@ -116,4 +117,6 @@ class Search:
             yield self._refitted(lead, known).assumed
 
     def _helps(self, further: Lead, lead: Lead) -> bool:
-        return further.residual < (1 - _LEAST_GAIN) * lead.residual
+        """After many blocks, almost any fault helps a little, and a round takes a pass of them all for each."""
+        is_deep = len(self.scene.segment(self.subject).blocks) > MANY_BLOCKS
+        return further.residual < (0.5 if is_deep else 1 - _LEAST_GAIN) * lead.residual
