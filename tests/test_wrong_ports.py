@@ -39,7 +39,7 @@ QUICK = [
     *("mel-window-symmetric (2507)", "mel-chunks-padded-alone (2507)", "padding-left-missing (2602)"),
     *("feed-context-lost (2602)", "enc-gelu-tanh and in the stem (2507)", "proj-gelu-tanh (2507)"),
     *("enc-bias-dropped in block 2 (2602)", "dec-rope-adjacent (2507)", "dec-norm-eps (2507)"),
-    "ada-stale-delay (2602)",
+    *("ada-stale-delay (2602)", "weight-scaled (2507)"),
     *("a matrix with one column lost (2507)", "head-tied (2507)", "dec-position-offset in the cache (2507)"),
     *(
         "prompt-begin-audio-missing (2507)",
@@ -63,6 +63,11 @@ def test_planted_faults(label, arithmetic):
 def test_a_fault_that_the_blocks_drown_is_named_where_nothing_is_rounded(arithmetic, gate):
     report = sensitivity.run(BY_LABEL["dec-norm-eps (2602)"], arithmetic).report
     assert (report.first_failure, report.cause) == (gate, "dec-norm-eps")
+
+
+def test_a_number_that_one_gate_shows_clearly_is_not_fitted_again_under_the_noise():
+    (fault,) = sensitivity.run(BY_LABEL["enc-norm-eps (2602)"], "ggml").report.faults
+    assert (fault.gate, fault.cause, fault.value) == ("enc.block.0.out", "enc-norm-eps", 1e-6)
 
 
 def test_every_fault_that_a_check_screens_for_is_planted():

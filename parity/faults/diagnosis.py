@@ -27,7 +27,8 @@ _SEARCHES_IN_VAIN = 3  # in one stack, after which its other blocks are only rep
 class Diagnosis:
     outcomes: dict[str, Outcome]
     explained: dict[str, Assumptions]  # under which each gate holds, if any do
-    known: Assumptions  # all that the port was shown to do
+    known: Assumptions  # all that the port was shown to do, with each fault wherever it could be
+    where_seen: Assumptions  # the same, with each only in the stages that showed it
 
 
 def named(result: GateResult, cause: Cause) -> Fault:
@@ -57,7 +58,11 @@ class _Rounds:
                 self.explained |= {gate.name: self.declared for gate in subject.gates}
             else:
                 self.outcomes |= {outcome.result.name: outcome for outcome in self._outcomes(subject)}
-        return Diagnosis(self.outcomes, self.explained, self.known)
+        where_seen = replace(self.known, forms=self._forms_where_seen())
+        return Diagnosis(self.outcomes, self.explained, self.known, where_seen)
+
+    def _forms_where_seen(self) -> tuple[Form, ...]:
+        return tuple(replace(form, only=self.seen_in[form]) for form in self.known.forms)
 
     def _outcomes(self, subject: Subject) -> Iterator[Outcome]:
         results = [self.measured.gates[gate.name].result for gate in subject.gates]
@@ -76,7 +81,7 @@ class _Rounds:
     def _starts(self, subject: Subject) -> list[Assumptions]:
         """With none of the faults named so far, with each wherever it could be, and with each only where it was."""
         stages, plain = self.scene.segment(subject).stages, replace(self.known, forms=())
-        where_seen = [replace(form, only=self.seen_in[form]) for form in self.known.forms]
+        where_seen = self._forms_where_seen()
         self.causes |= {local: self.causes[form] for local, form in zip(where_seen, self.known.forms, strict=True)}
         starts = [plain]
         for forms in (self.known.forms, where_seen):
@@ -112,8 +117,9 @@ class _Rounds:
         assumed, stages = explanation.assumed, self.scene.segment(subject).hosts
         for cause in explanation.causes:
             self.causes.setdefault(cause.form, cause)
-        for form in (self.causes[form].form for form in assumed.forms):
-            self.seen_in[form] = self.seen_in.get(form, frozenset()) | (stages & (form.only or stages))
+        for replayed in assumed.forms:
+            form = self.causes[replayed].form
+            self.seen_in[form] = self.seen_in.get(form, frozenset()) | (stages & (replayed.only or stages))
         self.known = replace(assumed, forms=tuple(self.seen_in))
         self.explained |= {gate.name: assumed for gate in subject.gates}
 

@@ -95,6 +95,9 @@ def _refitted(measured: Measured, diagnosis: Diagnosis, samples: list[Sample], f
     found = estimate(samples, {form: 1})
     if not (form.number and form.number.scale is not Scale.WHOLE and found.is_clearly_some):
         return form
+    seen_clearly = any((known.place, known.value) == (form.place, form.value) for known in diagnosis.known.forms)
+    if seen_clearly and found.verdict is Screened.PRESENT:
+        return form
     clearest = min(samples, key=lambda sample: estimate([sample], {form: 1}).spread).gate
     subject, assumed = measured.gates[clearest].subject, _assumed(diagnosis, clearest)
     residuals = Search(measured.scene, subject).residuals

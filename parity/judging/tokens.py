@@ -114,9 +114,13 @@ class TokenJudge:
         later = [subject for subject in self.measured.subjects if any(gate.step for gate in subject.gates)]
         return any(not self.scene.segment(subject).blocks for subject in later)
 
-    def _views(self, known: Assumptions) -> Iterator[_View]:
+    def _views(self, diagnosis: Diagnosis) -> Iterator[_View]:
         """As declared; with what the other gates have shown; and as chosen in a pass that was not dumped."""
         yield self.as_declared
+        for known in dict.fromkeys([diagnosis.known, diagnosis.where_seen]):
+            yield from self._views_given(known)
+
+    def _views_given(self, known: Assumptions) -> Iterator[_View]:
         if known != self.declared:
             yield self._view(known, self._weighed(known, self.scene.hidden(known.variations)))
         if known.arithmetic.dec is not Rounding.F32 and not self._dumped_the_choosing_pass(known):
@@ -150,7 +154,7 @@ class TokenJudge:
         wrong = [name for name in blame.behind_the_tokens(self.measured) if diagnosis.outcomes[name].result.wrong]
         unexplained = blame.spoilers_of_tokens(self.measured, diagnosis.explained)
         own_faults, views = list(self._not_argmax()), []
-        for view in self._views(diagnosis.known):
+        for view in self._views(diagnosis):
             views.append(view)
             if view.holds or unexplained:
                 break
