@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from voxgate.convert.checkpoint import baked, generation, lora, naming, source_config
+from voxgate.convert.checkpoint import generation, lora, naming, source_config
 from voxgate.convert.checkpoint.tensors import SourceTensor, computed
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import row_slices
+from voxgate.model import tables
 from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, catalog
 from voxgate.model.hparams import Hyperparameters
 from voxgate.support.hub import ADAPTER_CONFIG, CheckpointFiles, Source
@@ -46,7 +47,7 @@ class Checkpoint:
         for entry in entries:
             stored_name = entry.native if files.native else entry.hf
             if stored_name is None:
-                tensors[entry.name] = computed(baked.table(entry.name, hp))
+                tensors[entry.name] = computed(tables.table(entry.name, hp))
             elif entry.name not in tensors:
                 missing.append(stored_name)
         if missing:
