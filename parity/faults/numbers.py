@@ -73,7 +73,7 @@ def _stack(side: Side, stack: Stack) -> Iterator[Number]:
         return p.attributes(eps=lambda _: eps, variance_epsilon=lambda _: eps)
 
     def scores(scale: float) -> p.MakePatch:
-        return p.attributes(scaling=lambda _: scale)
+        return p.attributes(scaling=lambda _: max(scale, 1e-30))  # torch's causal attention gives NaN at 0
 
     log, scale = Scale.LOGARITHMIC, stack.head_dim**-0.5
     named = {1: FITTED[f"{side}-query-unscaled"], 1 / stack.head_dim: FITTED[f"{side}-query-scaled-twice"]}

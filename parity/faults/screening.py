@@ -105,7 +105,20 @@ def _refitted(measured: Measured, diagnosis: Diagnosis, samples: list[Sample], f
     return lead.assumed.forms[-1]
 
 
+def _unrounded(measured: Measured, diagnosis: Diagnosis) -> Diagnosis:
+    """A fitted number is reported in few digits, and what those leave over could pass for another fault."""
+    explained = dict(diagnosis.explained)
+    for subject in screened(measured, diagnosis):
+        assumed = explained[subject.gate.name]
+        exact = tuple(form for form in assumed.forms if not form.number or form.value in form.number.usual)
+        if exact != assumed.forms and not subject.misfit:
+            residuals = Search(measured.scene, subject).residuals
+            explained[subject.gate.name] = fitting.descended(residuals, assumed, replace(assumed, forms=exact)).assumed
+    return replace(diagnosis, explained=explained)
+
+
 def screen(measured: Measured, diagnosis: Diagnosis) -> Screening:
+    diagnosis = _unrounded(measured, diagnosis)
     scene, outcomes, sketch = measured.scene, dict(diagnosis.outcomes), measured.recomputer.shortcuts
     wanted = listed(scene.case)
     samples = _samples(measured, diagnosis, wanted, sketch)
