@@ -1,14 +1,18 @@
 """A file's keys."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.tekken import vocabulary_keys
-from voxgate.files.layouts.transcribe_cpp import FORMAT_VERSION, VERSION_KEY
-from voxgate.files.layouts.transcribe_cpp_keys import to_keys
+from voxgate.files import stamps
+from voxgate.files.gguf_file import Keys, TensorInfo
+from voxgate.files.layouts.layout import Holder, Layout
 from voxgate.model import vocabulary
 from voxgate.support.hub import PUBLISHED
+
+_GENERAL, _TOKENIZER = Keys.General, Keys.Tokenizer
 
 
 def _size_label(checkpoint: Checkpoint) -> str:
@@ -16,23 +20,22 @@ def _size_label(checkpoint: Checkpoint) -> str:
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
 
 
-def identity_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+def identity_keys(
+    checkpoint: Checkpoint, layout: Layout, holder: Holder, tensors: Mapping[str, TensorInfo]
+) -> dict[str, Any]:
     """Whose model this is. Only Mistral's own repos get Mistral's name and licence, and no local path is kept."""
     source, base, hp = checkpoint.source, checkpoint.base, checkpoint.hp
+    languages = list(hp.family.languages)
     keys = {
-        "general.name": source.name,
-        "general.basename": hp.family.architecture,
-        "general.size_label": _size_label(checkpoint),
-        "general.organization": source.repo and source.repo.partition("/")[0],
-        "general.repo_url": source.repo and f"https://huggingface.co/{source.repo}",
-        "general.languages": list(hp.family.languages),
-        "stt.variant": source.name.lower(),
-        "stt.capability.lang_detect": True,
-        "stt.capability.translate": hp.family.translates,
-        "stt.capability.streaming": hp.family.streams or None,
-        "stt.translation.target_languages": list(hp.family.languages) if hp.family.translates else None,
-        VERSION_KEY: FORMAT_VERSION,
-        "voxgate.source": source.repo or source.name,
+        _GENERAL.NAME: source.name,
+        _GENERAL.BASENAME: hp.family.architecture,
+        _GENERAL.SIZE_LABEL: _size_label(checkpoint),
+        _GENERAL.ORGANIZATION: source.repo and source.repo.partition("/")[0],
+        _GENERAL.REPO_URL: source.repo and f"https://huggingface.co/{source.repo}",
+        _GENERAL.LANGUAGES: languages,
+        **layout.labels(source.name, languages, holder, tensors),
+        stamps.VERSION_KEY: stamps.FORMAT_VERSION,
+        stamps.SOURCE_KEY: source.repo or source.name,
         "voxgate.revision": source.revision,
         "voxgate.base_source": base and (base.repo or base.name),
         "voxgate.base_revision": base and base.revision,
@@ -40,27 +43,30 @@ def identity_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     if source.repo in PUBLISHED:
         name, _, version = source.name.rpartition("-")
         keys |= {
-            "general.name": name.replace("-", " "),
-            "general.version": version,
-            "general.author": "Mistral AI",
-            "general.license": "apache-2.0",
-            "general.license.name": "Apache License 2.0",
-            "general.license.link": "https://www.apache.org/licenses/LICENSE-2.0",
+            _GENERAL.NAME: name.replace("-", " "),
+            _GENERAL.VERSION: version,
+            _GENERAL.AUTHOR: "Mistral AI",
+            _GENERAL.LICENSE: "apache-2.0",
+            _GENERAL.LICENSE_NAME: "Apache License 2.0",
+            _GENERAL.LICENSE_LINK: "https://www.apache.org/licenses/LICENSE-2.0",
         }
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def model_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+def model_keys(checkpoint: Checkpoint, layout: Layout, holder: Holder) -> dict[str, Any]:
     """The keys that decide what the model computes. The long arrays come last, so the rest is cheap to read."""
+    own = layout.model_keys(checkpoint.hp, holder)
+    if holder is not Holder.MAIN:
+        return own
     return {
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "tekken",
-        "tokenizer.ggml.bos_token_id": vocabulary.BOS,
-        "tokenizer.ggml.eos_token_id": vocabulary.EOS,
-        "tokenizer.ggml.unknown_token_id": vocabulary.UNK,
-        "tokenizer.ggml.padding_token_id": vocabulary.PAD,
-        "tokenizer.ggml.add_bos_token": True,
-        "tokenizer.ggml.add_eos_token": False,
-        **to_keys(checkpoint.hp),
+        _TOKENIZER.MODEL: "gpt2",
+        _TOKENIZER.PRE: "tekken",
+        _TOKENIZER.BOS_ID: vocabulary.BOS,
+        _TOKENIZER.EOS_ID: vocabulary.EOS,
+        _TOKENIZER.UNK_ID: vocabulary.UNK,
+        _TOKENIZER.PAD_ID: vocabulary.PAD,
+        _TOKENIZER.ADD_BOS: True,
+        _TOKENIZER.ADD_EOS: False,
+        **own,
         **vocabulary_keys(checkpoint.tekken, checkpoint.hp),
     }

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from voxgate.errors import VoxgateError
-from voxgate.files.layouts.transcribe_cpp import TOKENS_KEY
+from voxgate.files.gguf_file import Keys
+from voxgate.files.gguf_package import constants
 from voxgate.model import vocabulary as ids
 from voxgate.model.hparams import Hyperparameters
 from voxgate.model.vocabulary import CONTROL_TOKENS, SPLIT_PATTERN, spell
 from voxgate.support.settings import Settings
 
-_NORMAL, _CONTROL = 1, 3
+_NORMAL, _CONTROL = constants.TokenType.NORMAL, constants.TokenType.CONTROL
 MAX_TOKEN_BYTES = 1024  # the longest published token has 76
 
 
@@ -69,7 +70,7 @@ def vocabulary_keys(tekken: Settings, hp: Hyperparameters) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise VoxgateError(f"{tekken.file} has a damaged token entry ({error}). Fetch it again.") from None
     return {
-        TOKENS_KEY: controls + tokens,
-        "tokenizer.ggml.token_type": np.repeat(np.array([_CONTROL, _NORMAL], np.int32), [len(controls), len(tokens)]),
-        "tokenizer.ggml.merges": _merges(tokens),
+        Keys.Tokenizer.LIST: controls + tokens,
+        Keys.Tokenizer.TOKEN_TYPE: np.repeat(np.array([_CONTROL, _NORMAL], np.int32), [len(controls), len(tokens)]),
+        Keys.Tokenizer.MERGES: _merges(tokens),
     }

@@ -1,33 +1,31 @@
-"""Run a plan. Nothing bears the output's name until it is whole and on disk."""
+"""Write planned files in one pass over the checkpoint. None bears its name until all are whole and on disk."""
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
+from voxgate.convert.checkpoint.tensors import SourceTensor
 from voxgate.convert.parallel import in_order
-from voxgate.convert.plan import Plan
+from voxgate.convert.plan import NO_DIGEST, FilePlan, Plan
 from voxgate.errors import VoxgateError
 from voxgate.files import ggml
-from voxgate.files.gguf_file import ALIGNMENT, GgufFile, pack_value, row_slices
-from voxgate.files.layouts.transcribe_cpp import DIGESTS_KEY
+from voxgate.files.gguf_file import ALIGNMENT, GgufFile, row_slices
+from voxgate.files.stamps import DIGESTS_KEY
 from voxgate.support import cache
-from voxgate.support.outputs import Output, claim, partial_path, replacing
+from voxgate.support.outputs import Output, claim, partial_path, replacing_together
 from voxgate.support.terminal import progress
 
 _LARGEST_F16 = 65504  # quantised blocks keep their scales and offsets in F16
 
 
-def _encode(plan: Plan, name: str, rows: tuple[int, int]) -> np.ndarray:
-    tensor, kind = plan.checkpoint.tensors[name], plan.tensors[name].type
-    values = tensor.rows(*rows)
-    if not ggml.all_finite(values):
-        raise VoxgateError(f"{tensor.name} holds NaN or infinity. The checkpoint is damaged, or its training diverged.")
+def _encode(name: str, values: np.ndarray, kind: ggml.TensorType) -> np.ndarray:
     if kind.quantised:
         values = values.astype(np.float32, copy=False)
     packed = ggml.encode(values, kind)
@@ -36,35 +34,8 @@ def _encode(plan: Plan, name: str, rows: tuple[int, int]) -> np.ndarray:
     else:
         fits = values.dtype == ggml.float_dtype(kind.name) or ggml.all_finite(packed.view(ggml.float_dtype(kind.name)))
     if not fits:
-        raise VoxgateError(f"{tensor.name} holds a value that overflows {kind.name}. Convert with --type f32.")
+        raise VoxgateError(f"{name} holds a value that overflows {kind.name}. Convert with --type f32.")
     return packed
-
-
-def _sync(descriptor: int) -> None:
-    os.fsync(descriptor)
-    if hasattr(os, "posix_fadvise"):  # what is on disk need not push the checkpoint out of memory
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _write_tensors(plan: Plan, file: BinaryIO) -> Iterator[str]:
-    """Write the data, and yield each tensor's digest."""
-    slices = [(name, rows) for name, info in plan.tensors.items() for rows in row_slices(info.shape)]
-    hasher = xxhash.xxh3_128()
-    with progress("Converting", plan.size / 1e6, "MB") as advance, ThreadPoolExecutor(1) as disk:
-        # Syncing as we go lets the disk work beside the processor, not after it.
-        syncing = disk.submit(_sync, file.fileno())
-        for (name, (_, stop)), packed in in_order(lambda job: _encode(plan, *job), slices):
-            file.write(packed.data)
-            hasher.update(packed.data)
-            advance(packed.size / 1e6)
-            if stop == plan.tensors[name].shape[0]:
-                file.write(bytes(-plan.tensors[name].nbytes % ALIGNMENT))
-                yield hasher.hexdigest()
-                hasher.reset()
-                if syncing.done():
-                    syncing.result()
-                    syncing = disk.submit(_sync, file.fileno())
-        syncing.result()
 
 
 def _is_gguf(path: Path) -> bool:
@@ -78,7 +49,13 @@ def _exists(output: Path) -> VoxgateError:
     )
 
 
-def _digests_to_match(plan: Plan, output: Path) -> list[str]:
+def _with_digests(plan: FilePlan, digests: Sequence[str]) -> bytes:
+    length = len(NO_DIGEST).to_bytes(8, "little")
+    blank, filled = (length.join(map(str.encode, listed)) for listed in (plan.keys[DIGESTS_KEY], digests))
+    return plan.header.replace(blank, filled, 1)
+
+
+def _digests_to_match(plan: FilePlan, output: Path) -> list[str]:
     """An earlier file may be replaced only by its like, which these digests decide."""
     try:
         digests = GgufFile(output).keys.get(DIGESTS_KEY)
@@ -91,35 +68,104 @@ def _digests_to_match(plan: Plan, output: Path) -> list[str]:
     return listed
 
 
-def _with_digests(plan: Plan, digests: list[str]) -> bytes:
-    return plan.header.replace(pack_value(plan.keys[DIGESTS_KEY]), pack_value(digests), 1)
+class _Target:
+    """A file that takes its tensors' rows in order. The header comes last, so a partial file is no GGUF."""
+
+    def __init__(self, path: Path, plan: FilePlan, file: BinaryIO, expected: list[str] | None) -> None:
+        self.path, self.plan, self._file, self._expected = path, plan, file, expected
+        self._hasher, self._digests = xxhash.xxh3_128(), list[str]()
+        file.seek(len(plan.header))
+
+    def add(self, name: str, packed: np.ndarray, stop: int) -> None:
+        info = self.plan.tensors[name]
+        self._file.write(packed.data)
+        self._hasher.update(packed.data)
+        if stop < info.shape[0]:
+            return
+        self._file.write(bytes(-info.nbytes % ALIGNMENT))
+        digest = self._hasher.hexdigest()
+        if self._expected and self._expected[len(self._digests)] != digest:
+            raise _exists(self.path)
+        self._digests.append(digest)
+        self._hasher.reset()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        if hasattr(os, "posix_fadvise"):  # what is on disk need not push the checkpoint out of memory
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def finish(self) -> None:
+        self._file.seek(0)
+        self._file.write(_with_digests(self.plan, self._digests))
+        self._file.flush()
+        os.fsync(self._file.fileno())
 
 
-def write(plan: Plan, output: Path, force: bool = False) -> None:
-    output = output.resolve()
-    if output.exists() and not output.is_file():
-        raise VoxgateError(f"{output} is not a plain file. Give -o a file name.")
-    claim([Output(output, "a GGUF file", _is_gguf)], plan.checkpoint.files.all())
-    with cache.lock(str(output)):
-        expected = _digests_to_match(plan, output) if output.exists() and not force else None
-        output.parent.mkdir(parents=True, exist_ok=True)
-        partial_path(output).unlink(missing_ok=True)  # a killed run's, which takes up room
-        if (free := shutil.disk_usage(output.parent).free) < plan.size:
-            raise VoxgateError(
-                f"{output} needs {plan.size / 1e9:.2f} GB of free space, and there is {free / 1e9:.2f} GB. "
-                "Make room, or give -o a path on another disk."
-            )
+def _write_tensors(sources: Mapping[str, SourceTensor], targets: Sequence[_Target]) -> None:
+    def encode(job: tuple[str, tuple[int, int]]) -> dict[_Target, np.ndarray]:
+        name, rows = job
+        source, values = sources[name].name, sources[name].rows(*rows)
+        if not ggml.all_finite(values):
+            raise VoxgateError(f"{source} holds NaN or infinity. The checkpoint is damaged, or its training diverged.")
+        types = {target: target.plan.tensors[name].type for target in targets if name in target.plan.tensors}
+        packed = {kind: _encode(source, values, kind) for kind in set(types.values())}
+        return {target: packed[kind] for target, kind in types.items()}
+
+    def sync() -> None:
+        for target in targets:
+            target.sync()
+
+    slices = [(name, rows) for name, tensor in sources.items() for rows in row_slices(tensor.shape)]
+    size = sum(target.plan.size for target in targets)
+    with progress("Converting", size / 1e6, "MB") as advance, ThreadPoolExecutor(1) as disk:
+        # Syncing as we go lets the disk work beside the processor, not after it.
+        syncing = disk.submit(sync)
+        for (name, (_, stop)), encoded in in_order(encode, slices):
+            for target, packed in encoded.items():
+                target.add(name, packed, stop)
+                advance(packed.size / 1e6)
+            if stop == sources[name].shape[0] and syncing.done():
+                syncing.result()
+                syncing = disk.submit(sync)
+        syncing.result()
+
+
+def _make_room(files: Mapping[Path, FilePlan]) -> None:
+    for path in files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial_path(path).unlink(missing_ok=True)  # a killed run's, which takes up room
+    first, size = next(iter(files)), sum(plan.size for plan in files.values())
+    if (free := shutil.disk_usage(first.parent).free) < size:
+        raise VoxgateError(
+            f"{first} needs {size / 1e9:.2f} GB of free space, and there is {free / 1e9:.2f} GB. "
+            "Make room, or give -o a path on another disk."
+        )
+
+
+def write(plans: Sequence[Plan], output: str | Path | None, force: bool = False) -> list[Path]:
+    """The plans are of one checkpoint in one layout. Returns the paths, each main file before its mmproj."""
+    named = [file for plan in plans for file in plan.by_path(output).items()]
+    for path, _ in named:
+        if path.exists() and not path.is_file():
+            raise VoxgateError(f"{path} is not a plain file. Give -o a file name.")
+    claim([Output(path.resolve(), "a GGUF file", _is_gguf) for path, _ in named], plans[0].checkpoint.files.all())
+    files = {path.resolve(): plan for path, plan in named}
+    with ExitStack() as locks:
+        for path in sorted(files):
+            locks.enter_context(cache.lock(str(path)))
+        expected = {path: _digests_to_match(plan, path) for path, plan in files.items() if path.exists() and not force}
+        _make_room(files)
         try:
-            with replacing(output) as partial, partial.open("xb") as file:
-                file.seek(len(plan.header))  # the header comes last, so a partial file is no GGUF
-                digests: list[str] = []
-                for digest in _write_tensors(plan, file):
-                    if expected and expected[len(digests)] != digest:
-                        raise _exists(output)
-                    digests.append(digest)
-                file.seek(0)
-                file.write(_with_digests(plan, digests))
-                file.flush()
-                os.fsync(file.fileno())
+            with replacing_together(list(files)) as partials, ExitStack() as opened:
+                targets = [
+                    _Target(path, plan, opened.enter_context(partial.open("xb")), expected.get(path))
+                    for (path, plan), partial in zip(files.items(), partials, strict=True)
+                ]
+                _write_tensors(plans[0].sources, targets)
+                for target in targets:
+                    target.finish()
         except OSError as error:
-            raise VoxgateError(f"Could not write {output}: {error.strerror}. Any earlier file is untouched.") from error
+            raise VoxgateError(
+                f"Could not write {named[0][0]}: {error.strerror}. Any earlier file is untouched."
+            ) from error
+    return [path for path, _ in named]

@@ -1,5 +1,6 @@
 """How a port says that it rounds."""
 
+import platform
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -17,6 +18,11 @@ class Rounding(StrEnum):
     @property
     def is_ggml(self) -> bool:
         return self in (Rounding.GGML, Rounding.GGML_ARM)
+
+
+def ggml_rounding() -> Rounding:
+    """On this machine."""
+    return Rounding.GGML_ARM if platform.machine().lower() in ("aarch64", "arm64") else Rounding.GGML
 
 
 @dataclass(frozen=True)

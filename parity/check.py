@@ -6,22 +6,22 @@ from dataclasses import replace
 from fnmatch import filter as matching
 from pathlib import Path
 
-from voxgate import api, convert
+from voxgate import api
 from voxgate.convert.checkpoint.opening import Checkpoint
-from voxgate.convert.plan import Plan
-from voxgate.convert.verify import Verification, verify_file
-from voxgate.convert.writer import write
+from voxgate.convert.verify import Verification, verify_files
 from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
-from voxgate.files.gguf_file import GgufFile
-from voxgate.files.layouts.transcribe_cpp import Finding
+from voxgate.files.findings import Finding
+from voxgate.files.model_files import ModelFiles
 from voxgate.model.gates import DEFAULT_STEPS, MEL, Graph
 from voxgate.parity import coverage
 from voxgate.parity.arithmetic import Arithmetic
+from voxgate.parity.conversions import converted
 from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.engines.command import Command
 from voxgate.parity.engines.engine import Candidate, Engine, Job, Knob, PortFailed
 from voxgate.parity.engines.folder import DumpFolder
+from voxgate.parity.engines.llama_cpp.engine import LlamaCpp
 from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
@@ -32,7 +32,7 @@ from voxgate.parity.judging.reader import Reader
 from voxgate.parity.judging.recomputing import Traces
 from voxgate.parity.judging.storage import FileStorage
 from voxgate.parity.judging.tolerances import Tolerances
-from voxgate.parity.judging.trace import Trace, environment_digest
+from voxgate.parity.judging.trace import Trace
 from voxgate.parity.judging.verdict import conclude
 from voxgate.parity.options import Options
 from voxgate.parity.probes import Probe, given_probes, in_16_bits, thorough_probes
@@ -40,7 +40,6 @@ from voxgate.parity.reference.model import SAMPLES, Reference
 from voxgate.parity.report.merging import merged
 from voxgate.parity.report.result import ClipResult, Report, Screened
 from voxgate.parity.selection import Selection
-from voxgate.support import cache
 from voxgate.support.devices import prepare_device
 from voxgate.support.terminal import log
 
@@ -69,20 +68,24 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
 def _engine(options: Options) -> Engine:
     if options.candidate:
         return DumpFolder(Dump(Path(options.candidate)))
+    if options.engine == "llama.cpp":
+        return LlamaCpp(options.llama_lib and Path(options.llama_lib), options.flash_attn)
     return _ENGINES[options.engine] if options.run is None else Command(options.run, options.timeout)
 
 
-def _converted(checkpoint: Checkpoint, build: api.Build) -> Path:
-    content = cache.digest_files(checkpoint.files.all())
-    converter = cache.digest_code(Path(convert.__file__).parent)
-    identity = [source and replace(source, folder=Path()) for source in (checkpoint.source, checkpoint.base)]
-    key = cache.digest(environment_digest(), converter, content, identity, build.type.upper(), list(build.type_for))
-
-    def fill(folder: Path) -> None:
-        plan = Plan.make(checkpoint, build.type, build.type_for)
-        write(plan, folder / plan.file_name)
-
-    return next(cache.entry("gguf", key, fill).glob("*.gguf"))
+def _model_files(options: Options, checkpoint: Checkpoint, engine: Engine) -> ModelFiles | None:
+    if options.gguf:
+        files = ModelFiles.open(options.gguf, options.mmproj)
+    elif engine.reads_gguf or options.describes_a_file:
+        files = converted(checkpoint, replace(options.build, layout=options.build.layout or engine.layout))
+    else:
+        return None
+    if engine.layout not in (None, files.layout.name):
+        raise VoxgateError(
+            f"This port reads {engine.layout}'s layout, and {files.main.path.name} is in {files.layout.name}'s. "
+            f"Convert with --layout {engine.layout}."
+        )
+    return files
 
 
 class _Check:
@@ -98,26 +101,24 @@ class _Check:
         if options.run and "{model}" in options.run and checkpoint.files.adapter:
             raise VoxgateError("With a LoRA adapter, no folder holds the merged model. Use {gguf}, not {model}.")
         self.tolerances = Tolerances(Path(options.tolerances), self.hp) if options.tolerances else None
-        self.gguf = Path(options.gguf) if options.gguf else None
-        if not self.gguf and (engine.reads_gguf or options.chooses_types):
-            self.gguf = _converted(checkpoint, options.build)
+        self.files = _model_files(options, checkpoint, engine)
         self.knobs = {knob for knob in engine.knobs if options.thorough and knob.applies_to(self.hp)}
 
     def run(self, probes: list[Probe]) -> Report:
-        file = GgufFile(self.gguf) if self.gguf else None
+        files = self.files
         # Only the decoder can show that a Realtime port's encoder was right to stop early.
         needed = None if self.hp.family.streams and self.engine is not RUNTIME else self.asked.needed
-        verification = verify_file(file, self.checkpoint, needed) if file else Verification()
+        verification = verify_files(files, self.checkpoint, needed) if files else Verification()
         report = replace(
             self.options.report(),
             order=tuple(self.asked.graph.names),
-            file=file.path.name if file else None,
+            file=files.name if files else None,
             findings=tuple(verification.findings),
-            conversion_error=max(verification.rounded.values(), default=0.0) if file else None,
+            conversion_error=max(verification.rounded.values(), default=0.0) if files else None,
         )
         if verification.runnable:
             probes = [*probes, *thorough_probes(self.options.request, self.knobs)] if self.knobs else probes
-            report = self._judge_probes(report, probes, FileStorage(self.checkpoint, file, verification))
+            report = self._judge_probes(report, probes, FileStorage(self.checkpoint, files, verification))
         faults = merged((fault for clip in report.clips for fault in clip.faults), report.order, report.findings)
         accepted = merged((fault for clip in report.clips for fault in clip.accepted), report.order)
         return replace(report, faults=faults, accepted=accepted, notes=tuple(dict.fromkeys(report.notes)))
@@ -145,7 +146,10 @@ class _Check:
 
     def _job(self, probe: Probe) -> Job:
         asked, folder = self.asked, self.checkpoint.files.config.parent.absolute()
-        return Job(self.hp, probe.samples, probe.request, self.gguf, asked.steps, asked.gates, folder, probe.original)
+        gguf, mmproj = (self.files.main.path, self.files.mmproj) if self.files else (None, None)
+        return Job(
+            self.hp, probe.samples, probe.request, gguf, asked.steps, asked.gates, folder, probe.original, mmproj
+        )
 
     def _with_clip(self, report: Report, probe: Probe, candidate: Candidate, references: list[Reference]) -> Report:
         dump, given = candidate.dump, self.options.arithmetic

@@ -13,7 +13,7 @@ from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.report.result import Report
 from voxgate.request import Request
 
-ENGINES = ("runtime", "transcribe-cpp")
+ENGINES = ("runtime", "transcribe-cpp", "llama.cpp")
 
 
 def _flags(options: "Options | Build | Request") -> Iterator[str]:
@@ -51,18 +51,28 @@ class Options:
     run: str | None = None
     timeout: float = 1800  # seconds, for each run of that command
     thorough: bool = False
+    mmproj: Path | None = None
+    llama_lib: Path | None = None
+    flash_attn: bool = True
 
     @property
-    def chooses_types(self) -> bool:
-        return self.build.type.lower() != "auto" or bool(self.build.type_for)
+    def describes_a_file(self) -> bool:
+        build = self.build
+        return build.type.lower() != "auto" or bool(build.type_for or build.layout or build.unpooled)
 
     def validate(self) -> None:
         if self.engine not in ENGINES:
-            raise VoxgateError(f"--engine takes {' or '.join(ENGINES)}.")
+            raise VoxgateError(f"--engine takes one of {', '.join(ENGINES)}.")
         if self.arithmetic is not None:
             Arithmetic.parse(self.arithmetic)
-        if self.gguf and self.chooses_types:
-            raise VoxgateError("--gguf names a finished file, so it cannot go with --type or --type-for.")
+        if self.gguf and self.describes_a_file:
+            raise VoxgateError(
+                "--gguf names a finished file, so it cannot go with --type, --type-for, --layout or --unpooled."
+            )
+        if self.mmproj and not self.gguf:
+            raise VoxgateError("--mmproj needs --gguf: the text model that it belongs to.")
+        if self.engine != "llama.cpp" and (self.llama_lib or not self.flash_attn):
+            raise VoxgateError("--llama-lib and --no-flash-attn need --engine llama.cpp.")
         if (self.candidate is not None) + (self.run is not None) + (self.engine != "runtime") > 1:
             raise VoxgateError("--engine and --run each run a port, and --candidate reads its dump. Give one of them.")
         if self.candidate and self.thorough:
@@ -85,4 +95,4 @@ class Options:
     def inputs(self) -> list[Path]:
         """The files that are named for reading, and a dump's text, which may be empty."""
         text = [Path(self.candidate, TEXT_FILE)] if self.candidate else []
-        return [Path(path) for path in (self.gguf, self.tolerances, *self.audio, *text) if path]
+        return [Path(path) for path in (self.gguf, self.mmproj, self.tolerances, *self.audio, *text) if path]

@@ -8,9 +8,12 @@ _REPEATABLE = {
     "type-for": "PATTERN=TYPE",
     "audio": "a clip (default: the probe clips)",
 }
-_SINGLE = "gguf engine run candidate arithmetic tolerances lora base language target-language prompt device"
+_SINGLE = (
+    "gguf mmproj layout engine llama-lib run candidate arithmetic tolerances lora base "
+    "language target-language prompt device"
+)
 _NUMBERS = "delay-ms stream-chunk-ms max-tokens timeout"
-_FLAGS = "translate stream no-screen no-shortcuts thorough"
+_FLAGS = "translate stream no-screen no-shortcuts thorough unpooled no-flash-attn"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

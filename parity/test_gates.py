@@ -23,6 +23,7 @@ from voxgate.support import cache
 from voxgate.support.terminal import printable
 
 VERDICT = "verdict"
+_PATHS = ("gguf", "mmproj", "llama_lib", "candidate", "tolerances")
 
 
 def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
@@ -32,10 +33,10 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
         if name.startswith("vox_") and value not in (None, [])
     }
     request = Request(**{field.name: given[field.name] for field in fields(Request) if field.name in given})
-    paths: dict[str, Any] = {name: Path(given[name]) for name in ("gguf", "candidate", "tolerances") if name in given}
+    paths: dict[str, Any] = {name: Path(given[name]) for name in _PATHS if name in given}
     plain = ("engine", "run", "timeout", "thorough", "arithmetic", "gate", "allow", "inner")
     rest: dict[str, Any] = {name: given[name] for name in plain if name in given}
-    rest |= {name: not given[f"no_{name}"] for name in ("screen", "shortcuts")}
+    rest |= {name: not given[f"no_{name}"] for name in ("screen", "shortcuts", "flash_attn")}
     if given.keys() & {"gguf", "candidate", "run"} and "model" not in given:
         raise VoxgateError("--vox-gguf, --vox-run and --vox-candidate need --vox-model, to say what to compare with.")
     if "candidate" in given and len(given.get("audio", ())) != 1:
@@ -46,6 +47,7 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
     clips = [Path(clip) for clip in given.get("audio", map(clip_path, CLIPS))]
     for (model, asked), kind, clip in product(models, given.get("type", ["auto"]), clips):
         build = api.Build(kind, tuple(given.get("type_for", ())), given.get("lora"), given.get("base"))
+        build = replace(build, layout=given.get("layout"), unpooled=given["unpooled"])
         parts = [Path(model).name, kind * (kind != "auto"), "streamed" * asked.stream, clip.stem]
         options = Options(model, build=build, audio=[clip], request=asked, **paths, **rest)
         options = replace(options, thorough=options.thorough and clip is clips[0])  # its probes need no repeating
@@ -57,7 +59,8 @@ def _gates(options: Options) -> list[str]:
     selection = Selection(hp, options.gate, gates.DEFAULT_STEPS, inner=options.inner)
     if options.candidate:
         selection = selection.with_dumped(Dump(options.candidate).names.intersection(gates.inner_gates(hp)))
-    unstreamed = () if options.request.stream else [gates.logits_gate(step, True) for step in selection.steps]
+    streams = options.request.stream or options.engine == "llama.cpp"
+    unstreamed = () if streams else [gates.logits_gate(step, True) for step in selection.steps]
     return [gate.name for gate in selection.gates if gate.name not in unstreamed]
 
 

@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from voxgate.errors import VoxgateError, some
-from voxgate.files.gguf_file import GgufFile
-from voxgate.files.layouts import transcribe_cpp
+from voxgate.files.gguf_file import Keys
+from voxgate.files.model_files import ModelFiles
 from voxgate.runtime.model import Model
 from voxgate.runtime.text.tokenizer import Tokenizer
 from voxgate.runtime.weights import Weights
 from voxgate.support.devices import prepare_device
 
 
-def load(path: str | Path, device: str = "cpu") -> Model:
-    """Map a file of either family, whichever tool wrote it."""
-    file = GgufFile(Path(path))
-    hp = transcribe_cpp.hyperparameters(file)
-    if faults := [finding.message for finding in transcribe_cpp.structure_findings(file, hp)]:
+def load(path: str | Path, device: str = "cpu", mmproj: str | Path | None = None) -> Model:
+    """Map a model of either family and layout, whichever tool wrote it. By default, an mmproj is found beside it."""
+    files = ModelFiles.open(path, mmproj)
+    hp = files.hyperparameters()
+    if faults := [finding.message for finding in files.structure_findings(hp)]:
         raise VoxgateError(f"{path} cannot be run: {some(faults)}. Convert it again.")
     prepare_device(device)
-    return Model(Weights.map(file, device), hp, Tokenizer(file.keys[transcribe_cpp.TOKENS_KEY]))
+    return Model(Weights(files.tensors(hp), hp, device), hp, Tokenizer(files.main.keys[Keys.Tokenizer.LIST]))

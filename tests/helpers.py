@@ -14,7 +14,8 @@ from voxgate import api, runtime
 from voxgate.audio import load_audio
 from voxgate.files import ggml
 from voxgate.files.dumps import Dump
-from voxgate.files.gguf_file import GgufFile, Strings, TensorInfo, aligned, pack_header
+from voxgate.files.gguf_file import GgufFile, Strings, TensorInfo, aligned
+from voxgate.files.gguf_header import pack_header
 from voxgate.fixtures import build, shapes, weights
 from voxgate.fixtures.probes import clip_path
 from voxgate.parity.check import check

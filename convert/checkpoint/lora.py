@@ -65,7 +65,7 @@ def _merged(base: SourceTensor, module: str, parts: dict[str, SourceTensor], con
                 merged *= (magnitude.rows(start, stop).astype(np.float32) / np.linalg.norm(merged, axis=1))[:, None]
         return merged
 
-    return replace(base, rows=rows, transform=", ".join(filter(None, [base.transform, "LoRA merged"])))
+    return replace(base, rows=rows).transformed("LoRA merged")
 
 
 def apply_adapter(folder: Path, tensors: dict[str, SourceTensor], entries: list[Entry]) -> dict[str, SourceTensor]:

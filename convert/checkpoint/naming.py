@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from voxgate.convert.checkpoint.tensors import FETCH_AGAIN, SourceTensor, read_safetensors
 from voxgate.errors import VoxgateError, some
 from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, NATIVE_HEAD, Entry
+from voxgate.model.rope_rows import halves_from_pairs
 from voxgate.support.settings import Settings
 
 CONSOLIDATED, INDEX = "consolidated.safetensors", "model.safetensors.index.json"
@@ -67,15 +66,7 @@ def published_name(name: str) -> str:
 
 
 def _halves_from_pairs(tensor: SourceTensor, head: int) -> SourceTensor:
-    """Reorder each head's rows from RoPE on adjacent pairs to RoPE on halves."""
-
-    def rows(start: int, stop: int) -> np.ndarray:
-        first = start - start % head
-        heads = tensor.rows(first, stop + -stop % head)
-        reordered = heads.reshape(-1, head // 2, 2, *heads.shape[1:]).swapaxes(1, 2).reshape(heads.shape)
-        return reordered[start - first : stop - first]
-
-    return replace(tensor, rows=rows, transform="RoPE rows reordered")
+    return replace(tensor, rows=halves_from_pairs(tensor.rows, head), transform="RoPE rows reordered")
 
 
 def gather(files: Iterable[Path], entries: list[Entry], native: bool) -> dict[str, SourceTensor]:

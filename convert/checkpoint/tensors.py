@@ -28,6 +28,9 @@ class SourceTensor:
     def whole(self) -> np.ndarray:
         return self.rows(0, self.shape[0])
 
+    def transformed(self, how: str) -> "SourceTensor":
+        return replace(self, transform=", ".join(filter(None, [self.transform, how])))
+
 
 def computed(values: np.ndarray) -> SourceTensor:
     table = values.astype(np.float32)

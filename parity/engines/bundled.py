@@ -92,6 +92,7 @@ class BundledRuntime(Engine):
         job.samples.tofile(samples := folder / ".samples")
         paths = {"gguf": job.gguf, "samples": samples, "folder": folder}
         orders: dict[str, Any] = {name: str(path.absolute()) for name, path in paths.items()}
+        orders["mmproj"] = job.mmproj and str(job.mmproj.absolute())
         orders["gates"] = [*Graph(job.hp).names, *(gate.name for gate in job.gates if gate.part)]
         with self._one_job:
             child = self.prepare()

@@ -23,6 +23,7 @@ from voxgate.support.terminal import log
 @dataclass(frozen=True)
 class Orders:
     gguf: str
+    mmproj: str | None
     samples: str
     folder: str
     request: Request
@@ -44,7 +45,7 @@ class _Progress(logging.Handler):
 
 def run(orders: Orders) -> None:
     request, samples = orders.request, np.fromfile(orders.samples, np.float32)
-    model = load(orders.gguf, request.device)
+    model = load(orders.gguf, request.device, orders.mmproj)
     with tapped(model, Path(orders.folder), request.stream, orders.steps, set(orders.gates)) as tap:
         model.enc.block = model.enc.block[: orders.encoder_blocks]
         model.dec.block = model.dec.block[: orders.decoder_blocks]

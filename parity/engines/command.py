@@ -14,13 +14,14 @@ import soundfile
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
+from voxgate.files.layouts.llama_cpp import LlamaCppLayout
 from voxgate.model.gates import LOGITS, Graph, inner_gates, steps_of
 from voxgate.model.hparams import SAMPLE_RATE, TOKEN_MS
 from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job, Knob, PortFailed
 from voxgate.parity.engines.folder import DumpFolder
 from voxgate.request import Request
 
-FIELDS = ("gguf", "model", "audio", "dump", "language", "delay_ms", "feed_samples", "max_tokens")
+FIELDS = ("gguf", "mmproj", "model", "audio", "dump", "language", "delay_ms", "feed_samples", "max_tokens")
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
 _LAST_LINES, _LAST_BYTES = 12, 4096
 
@@ -43,7 +44,8 @@ class Command(Engine):
             raise VoxgateError(f"--run has no field {{{unknown[0]}}}. It takes {known}.")
         if not self._fields >= {"audio", "dump"}:
             raise VoxgateError("--run needs {audio} and {dump}, as in: --run 'my-port {gguf} {audio} {dump}'.")
-        self.reads_gguf = "gguf" in self._fields
+        self.reads_gguf = bool(self._fields & {"gguf", "mmproj"})
+        self.layout = LlamaCppLayout.name if "mmproj" in self._fields else None
         by_field = {"delay_ms": Knob.DELAY, "feed_samples": Knob.FEED}
         self.knobs = {Knob.LENGTH, Knob.RATE, *(knob for name, knob in by_field.items() if name in self._fields)}
 
@@ -59,6 +61,7 @@ class Command(Engine):
     def _arguments(self, job: Job, audio: Path, dump: Path) -> list[str]:
         values = {
             "gguf": job.gguf and job.gguf.absolute(),
+            "mmproj": job.mmproj and job.mmproj.absolute(),
             "model": job.model,
             "audio": audio,
             "dump": dump,

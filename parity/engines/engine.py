@@ -50,6 +50,7 @@ class Job:
     gates: Sequence[Gate] = ()  # in order, if only some will be judged: an engine may stop after them
     model: Path | None = None  # the checkpoint's folder
     original: tuple[np.ndarray, int] | None = None  # what the samples were mixed and resampled from, and its rate
+    mmproj: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Candidate:
 class Engine(Protocol):
     knobs: Collection[Knob] = (Knob.DELAY, Knob.FEED, Knob.LENGTH)
     reads_gguf: bool = True
+    layout: str | None = None  # if it reads only one
 
     def run(self, job: Job, folder: Path) -> Candidate:
         """Run the port, with `folder` for what it writes."""

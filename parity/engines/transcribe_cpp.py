@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import platform
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,9 +13,10 @@ import torch
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
+from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
 from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
-from voxgate.parity.arithmetic import Arithmetic, Rounding
+from voxgate.parity.arithmetic import Arithmetic, Rounding, ggml_rounding
 from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.request import Request
 
@@ -92,6 +92,8 @@ def _context(job: Job) -> int:
 
 
 class TranscribeCpp(Engine):
+    layout = TranscribeCppLayout.name
+
     def run(self, job: Job, folder: Path) -> Candidate:
         request = job.request
         if job.hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
@@ -118,5 +120,4 @@ class TranscribeCpp(Engine):
         if done.returncode:
             last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
             raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")
-        on_arm = platform.machine().lower() in ("aarch64", "arm64")
-        return adapt(folder, job, Rounding.GGML_ARM if on_arm else Rounding.GGML)
+        return adapt(folder, job, ggml_rounding())

@@ -8,16 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.files.ggml import TYPES, WEIGHT_TYPES
 from voxgate.parity.judging.rounding import Rounder, Seed, factors, to_bf16, to_f16, to_f32, to_int8
 from voxgate.parity.reference.patch import Patch
 
+_FLOAT_ROUNDING: dict[str, Rounder] = {"F32": to_f32, "F16": to_f16, "BF16": to_bf16}
 # What ggml rounds a layer's input to, by the type of its weights.
 INPUT_ROUNDING: dict[str, Rounder] = {
-    "F32": to_f32,
-    "F16": to_f16,
-    "BF16": to_bf16,
-    **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"), partial(to_int8, 32)),
-    **dict.fromkeys(("Q4_K", "Q5_K", "Q6_K"), partial(to_int8, 256)),
+    name: _FLOAT_ROUNDING.get(name) or partial(to_int8, 256 if TYPES[name].block_weights == 256 else 32)
+    for name in WEIGHT_TYPES
 }
 _SUMMED_ROWS = 32
 _LANES = 8

@@ -9,7 +9,9 @@ from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.presets import AUTO, TypePolicy
 from voxgate.convert.verify import Verification
 from voxgate.files.ggml import TYPES
-from voxgate.files.gguf_file import GgufFile, row_slices
+from voxgate.files.gguf_file import row_slices
+from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
+from voxgate.files.model_files import ModelFiles
 from voxgate.model.catalog import catalog
 from voxgate.parity.reference.weights import short_name
 from voxgate.support import cache
@@ -21,24 +23,24 @@ class FileStorage:
     A wrong tensor keeps the checkpoint's values, so its gate fails. Without a file, the types are the default ones.
     """
 
-    def __init__(self, checkpoint: Checkpoint, file: GgufFile | None, verification: Verification | None) -> None:
-        entries = catalog(checkpoint.hp)
-        self._checkpoint, self._file = checkpoint, file
-        self._entries = {short_name(entry.hf): entry for entry in entries if entry.hf}
-        self._policy = TypePolicy(AUTO, (), entries)
+    def __init__(self, checkpoint: Checkpoint, files: ModelFiles | None, verification: Verification | None) -> None:
+        hp, layout = checkpoint.hp, TranscribeCppLayout(checkpoint.hp.family)
+        self._checkpoint, self._tensors = checkpoint, files.tensors(hp) if files else {}
+        self._entries = {short_name(entry.hf): entry for entry in catalog(hp) if entry.hf}
+        self._policy = TypePolicy(AUTO, (), layout, ())
         self._rounded = verification.rounded if verification else {}
 
     def digest(self, name: str) -> str:
-        entry = self._entries[name]
-        if not self._file or entry.name not in self._rounded:
+        if not self.is_rounded(name):
             return self.type_of(name)
-        parts = (self._file.packed(entry.name, *rows).data for rows in row_slices(entry.shape))
-        return cache.digest(self.type_of(name), list(map(xxhash.xxh3_128_hexdigest, parts)))
+        tensor = self._tensors[self._entries[name].name]
+        parts = (tensor.file.packed(tensor.place.name, *rows).data for rows in row_slices(tensor.place.shape))
+        return cache.digest(self.type_of(name), tensor.place.paired_head, list(map(xxhash.xxh3_128_hexdigest, parts)))
 
     def type_of(self, name: str) -> str:
         entry = self._entries[name]
-        if self._file:
-            return self._file.tensors[entry.name].type.name
+        if self._tensors:
+            return self._tensors[entry.name].info.type.name
         return self._policy.type_of(entry, self._checkpoint.tensors[entry.name].dtype).name
 
     def is_quantised(self, name: str) -> bool:
@@ -48,9 +50,9 @@ class FileStorage:
         return self._entries[name].name in self._rounded
 
     def rounding(self, name: str, rows: slice) -> tuple[Tensor, Tensor] | None:
-        entry = self._entries[name]
-        if not self._file or entry.name not in self._rounded:
+        if not self.is_rounded(name):
             return None
+        entry = self._entries[name]
         start, stop, _ = rows.indices(entry.shape[0])
         exact = self._checkpoint.tensors[entry.name].rows(start, stop).astype(np.float32)
-        return torch.from_numpy(self._file.values(entry.name, start, stop)), torch.from_numpy(exact)
+        return torch.from_numpy(self._tensors[entry.name].values(start, stop)), torch.from_numpy(exact)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from voxgate.files.layouts.transcribe_cpp import Finding
+from voxgate.files.findings import Finding
 from voxgate.model.gates import EMBEDDED, Gate, Part, Side
 from voxgate.parity.faults.symptoms import COARSER, FAULTS
 from voxgate.parity.faults.vouching import vouch

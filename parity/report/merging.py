@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from voxgate.files.layouts.transcribe_cpp import Finding
+from voxgate.files.findings import Finding
 from voxgate.parity.report.result import Blame, Fault
 
 
 def _series(finding: Finding) -> str:
     """What is the same for a mistake that the converter made in every block."""
-    return re.sub(r"blocks\.\d+\.", "blocks.", finding.message)
+    return re.sub(r"(blocks|blk)\.\d+\.", "blocks.", finding.message)
 
 
 def _says_no_more(fault: Fault, kept: Fault) -> bool:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from voxgate.files.layouts.transcribe_cpp import Finding
+from voxgate.files.findings import Finding
 
 
 class Verdict(StrEnum):

@@ -3,7 +3,7 @@
 LLVM does not vectorise the quantised layouts well from scalar loops, so the vectors are spelled out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partialmethod
 from typing import Any
 
@@ -78,6 +78,14 @@ class _Block:
 
     def half(self, offset: int, count: int = 1) -> _Lanes:
         return self._load(offset, ir.HalfType(), count, "fpext", _FLOAT)
+
+    def look_up(self, table: Sequence[int], indices: _Lanes) -> _Lanes:
+        """LLVM folds this into one permutation, where the processor has such."""
+        choices, found = _VECTOR(list(map(float, table))), _VECTOR(None)
+        for lane in map(_INT, range(LANES)):
+            chosen = self.builder.extract_element(choices, self.builder.extract_element(indices.value, lane))
+            found = self.builder.insert_element(found, chosen, lane)
+        return _Lanes(self.builder, found)
 
     def weights(self, kind: str) -> Iterator[Any]:
         if kind == "BF16":

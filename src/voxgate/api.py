@@ -1,26 +1,26 @@
 """Convert, verify and inspect. A `source` is a folder, a hub repo id, a model name or a fixture name."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from voxgate.convert import writer
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
-from voxgate.convert.verify import Verification, verify_file
+from voxgate.convert.verify import Verification, verify_files
 from voxgate.errors import VoxgateError
-from voxgate.files.gguf_file import GgufFile, Strings
+from voxgate.files.inspection import inspect as inspect
+from voxgate.files.layouts.layout import Layout
+from voxgate.files.layouts.llama_cpp import LlamaCppLayout
+from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
+from voxgate.files.model_files import ModelFiles
 from voxgate.fixtures import build as fixtures
 from voxgate.fixtures.shapes import SHAPES
+from voxgate.model.family import Family
 from voxgate.support import hub
 from voxgate.support.hub import Need
 from voxgate.support.settings import Settings
-
-_LONGEST_LISTED = 32
+from voxgate.support.terminal import log
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,17 @@ class Build:
     type_for: Sequence[str] = ()  # PATTERN=TYPE
     lora: str | None = None
     base: str | None = None
+    layout: str | None = None  # by default transcribe.cpp's, or llama.cpp's if unpooled
+    unpooled: bool = False
+
+    def layout_for(self, family: Family) -> Layout:
+        if self.layout == LlamaCppLayout.name or (self.unpooled and not self.layout):
+            return LlamaCppLayout(family, self.unpooled)
+        if self.layout not in (None, TranscribeCppLayout.name):
+            raise VoxgateError(f"--layout takes {TranscribeCppLayout.name} or {LlamaCppLayout.name}.")
+        if self.unpooled:
+            raise VoxgateError("--unpooled is a variant of llama.cpp's layout. transcribe.cpp never pools.")
+        return TranscribeCppLayout(family)
 
 
 def locate(source: str | Path, need: Need = Need.WEIGHTS) -> hub.Source:
@@ -64,48 +75,47 @@ def open_checkpoint(source: str | Path, build: Build | None = None, need: Need =
     return Checkpoint.open(base, model)
 
 
+def plan_for(checkpoint: Checkpoint, build: Build) -> Plan:
+    return Plan.make(checkpoint, build.type, build.type_for, build.layout_for(checkpoint.hp.family))
+
+
 def plan(source: str | Path, build: Build | None = None) -> Plan:
     """What `convert` would write, with its exact size. No weights are downloaded."""
+    return plan_for(open_checkpoint(source, build, Need.HEADERS), build or Build())
+
+
+def convert_all(
+    source: str | Path,
+    output: str | Path | None = None,
+    build: Build | None = None,
+    force: bool = False,
+    types: Sequence[str] = (),
+) -> list[Path]:
+    """Like `convert`, in each of `types` from one reading of the source. Each mmproj's path follows its model's."""
     build = build or Build()
-    return Plan.make(open_checkpoint(source, build, Need.HEADERS), build.type, build.type_for)
+    checkpoint = open_checkpoint(source, build)
+    every_plan = (plan_for(checkpoint, replace(build, type=kind)) for kind in types or [build.type])
+    plans = list({planned.file_name: planned for planned in every_plan}.values())
+    if len({path for planned in plans for path in planned.by_path(output)}) < len(plans) * len(plans[0].files):
+        raise VoxgateError(f"Several types cannot go to the one file {output}. Give -o a folder, as in {output}/.")
+    paths = writer.write(plans, output, force)
+    for departure in plans[0].layout.departures():
+        log.warning("%s", departure)
+    return paths
 
 
 def convert(
     source: str | Path, output: str | Path | None = None, build: Build | None = None, force: bool = False
 ) -> Path:
-    """Write a GGUF file and return its path. `output` is a file or a folder, by default the current one."""
-    build = build or Build()
-    planned = Plan.make(open_checkpoint(source, build), build.type, build.type_for)
-    path = Path(output or ".")
-    if path.is_dir() or str(output).endswith("/"):
-        path /= planned.file_name
-    writer.write(planned, path, force)
-    return path
+    """Write a GGUF file and return its path. `output` is a file or a folder, by default the current one.
+
+    In llama.cpp's layout that is the text model, and its mmproj lies beside it.
+    """
+    return convert_all(source, output, build, force)[0]
 
 
-def verify(gguf: str | Path, source: str | Path | None = None, build: Build | None = None) -> Verification:
+def verify(
+    gguf: str | Path, source: str | Path | None = None, build: Build | None = None, mmproj: str | Path | None = None
+) -> Verification:
     """Check a file against the catalog and its digests and, given a source, every tensor, key and token."""
-    return verify_file(GgufFile(Path(gguf)), open_checkpoint(source, build) if source else None)
-
-
-def _shown(value: Any) -> Any:
-    if not isinstance(value, Strings | np.ndarray):
-        return float(f"{value:.7g}") if type(value) is float else value
-    if len(value) > _LONGEST_LISTED:
-        return f"({len(value)} entries)"
-    return value.tolist() if isinstance(value, np.ndarray) else list(value)
-
-
-def inspect(gguf: str | Path) -> dict[str, Any]:
-    """What a GGUF file is, from its header, as plain JSON values."""
-    file = GgufFile(Path(gguf))
-    bytes_by_type: Counter[str] = Counter()
-    for info in file.tensors.values():
-        bytes_by_type[info.type.name] += info.nbytes
-    return {
-        "file": str(gguf),
-        "bytes": file.size,
-        "bytes_by_type": dict(bytes_by_type.most_common()),
-        "keys": {key: _shown(value) for key, value in file.keys.items()},
-        "tensors": [{"name": name, "type": info.type.name, "shape": info.shape} for name, info in file.tensors.items()],
-    }
+    return verify_files(ModelFiles.open(gguf, mmproj), open_checkpoint(source, build) if source else None)

@@ -3,77 +3,105 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxgate.cli.options import PATH, build_options, say, source_options
+from voxgate.cli.options import PATH, TYPES_HELP, build_options, mmproj_option, say, source_options
 from voxgate.support.terminal import write
+
+if TYPE_CHECKING:
+    from voxgate.convert.plan import Plan
+    from voxgate.convert.verify import Verification
+
+
+def _show_plan(plan: "Plan", output: str | None) -> None:
+    for path, file in plan.by_path(output).items():
+        for name, info in file.tensors.items():
+            tensor = plan.sources[name]
+            origin = ", ".join(filter(None, [tensor.name and f"{tensor.name} ({tensor.dtype})", tensor.transform]))
+            say(f"{name:<36} {'x'.join(map(str, info.shape)):<12} {info.type.name:<5} {origin}")
+        say(f"{path}: {len(file.tensors)} tensors, {file.size} bytes ({file.size / 1e9:.2f} GB)")
 
 
 @click.command()
 @click.argument("source")
 @click.option("-o", "--output", metavar="FILE", help="A file or a folder.  [default: <Model-Name>-<TYPE>.gguf]")
+@click.option("--type", "types", multiple=True, default=["auto"], metavar="TYPE", help=f"{TYPES_HELP} Repeatable.")
 @build_options
 @click.option("--dry-run", is_flag=True, help="Print the plan and the exact size, and write nothing.")
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
-def convert(source: str, output: str | None, dry_run: bool, force: bool, **build: Any) -> None:
-    """Convert a checkpoint to GGUF, and print the file's path."""
+def convert(source: str, output: str | None, types: tuple[str, ...], dry_run: bool, force: bool, **build: Any) -> None:
+    """Convert a checkpoint to GGUF, and print each file's path."""
     from voxgate import api
 
-    if not dry_run:
-        say(api.convert(source, output, api.Build(**build), force))
+    if dry_run:
+        for kind in types:
+            _show_plan(api.plan(source, api.Build(kind, **build)), output)
         return
-    plan = api.plan(source, api.Build(**build))
-    for name, info in plan.tensors.items():
-        tensor = plan.checkpoint.tensors[name]
-        origin = ", ".join(filter(None, [tensor.name and f"{tensor.name} ({tensor.dtype})", tensor.transform]))
-        say(f"{name:<36} {'x'.join(map(str, info.shape)):<12} {info.type.name:<5} {origin}")
-    say(f"{output or plan.file_name}: {len(plan.tensors)} tensors, {plan.size} bytes ({plan.size / 1e9:.2f} GB)")
+    for path in api.convert_all(source, output, api.Build(**build), force, types):
+        say(path)
 
 
-@click.command()
-@click.argument("gguf", type=PATH)
-@click.option("--source", metavar="SOURCE", help="Also compare every tensor, key and token with this checkpoint.")
-@source_options
-def verify(gguf: Path, source: str | None, **build: Any) -> int:
-    """Check a GGUF file against the catalog and its own digests."""
-    from voxgate import api
-
-    if not source and any(build.values()):
-        raise click.UsageError("--lora and --base need --source.")
-    result = api.verify(gguf, source, api.Build(**build))
+def _show_verification(gguf: Path, source: str | None, result: "Verification") -> None:
     for finding in result.findings:
         say(finding.message)
     if count := len(result.findings):
         say(f"FAIL: {gguf} has {count} fault{'s' * (count > 1)}. Fetch or convert it again.")
-        return 1
+        return
     proofs = [
         "the catalog",
         *["their digests"] * result.digests_checked,
         *([f"{source}, as do the keys and tokens"] if source else []),
     ]
-    say(f"PASS: {result.tensors} tensors match {' and '.join(proofs)}.")
+    say(f"PASS: {gguf}: {result.tensors} tensors match {' and '.join(proofs)}.")
     if not (source or result.digests_checked):
-        say("The file has no digests, so only --source can prove its values.")
-    return 0
+        say("Another tool wrote it, with no digests, so only --source can prove its values.")
+
+
+@click.command()
+@click.argument("ggufs", metavar="GGUF...", type=PATH, nargs=-1, required=True)
+@mmproj_option
+@click.option("--source", metavar="SOURCE", help="Also compare every tensor, key and token with this checkpoint.")
+@source_options
+def verify(ggufs: tuple[Path, ...], mmproj: Path | None, source: str | None, **build: Any) -> int:
+    """Check GGUF files against the catalog and their own digests."""
+    from voxgate import api
+    from voxgate.files.model_files import main_files
+
+    if not source and any(build.values()):
+        raise click.UsageError("--lora and --base need --source.")
+    passed = True
+    for gguf in main_files(ggufs, mmproj):
+        result = api.verify(gguf, source, api.Build(**build), mmproj)
+        _show_verification(gguf, source, result)
+        passed &= result.passed
+    return 0 if passed else 1
+
+
+def _show_file(found: dict[str, Any]) -> None:
+    types = ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in found["bytes_by_type"].items())
+    say(f"{found['file']}: {found['bytes']} bytes, {len(found['tensors'])} tensors ({types})")
+    for key, value in found["keys"].items():
+        say(f"{key:<56} {', '.join(map(str, value)) if isinstance(value, list) else value}")
 
 
 @click.command()
 @click.argument("gguf", type=PATH)
+@mmproj_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every tensor.")
-def inspect(gguf: Path, as_json: bool) -> None:
+def inspect(gguf: Path, mmproj: Path | None, as_json: bool) -> None:
     """Show what a GGUF file is."""
-    from voxgate import api
+    from voxgate.files.inspection import inspect
 
-    found = api.inspect(gguf)
+    found = inspect(gguf, mmproj)
     if as_json:
         write(json.dumps(found, indent=1) + "\n", sys.stdout)
         return
-    types = ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in found["bytes_by_type"].items())
-    say(f"{gguf}: {found['bytes']} bytes, {len(found['tensors'])} tensors ({types})")
-    for key, value in found["keys"].items():
-        say(f"{key:<56} {', '.join(map(str, value)) if isinstance(value, list) else value}")
+    _show_file(found)
+    if found["mmproj"]:
+        say("")
+        _show_file(found["mmproj"])
 
 
 @click.command()
@@ -83,7 +111,7 @@ def inspect(gguf: Path, as_json: bool) -> None:
 def fixture(name: str, folder: Path, seed: int) -> None:
     """Write a stand-in checkpoint, or the probe clips.
 
-    NAME is tiny-, wide-, speaking- or full- with 2507 or 2602; trained-2507; or clips.
+    NAME is tiny-, wide-, speaking- or full- with 2507 or 2602; trained-2507; llama-2507; or clips.
     """
     from voxgate.fixtures.build import build
 

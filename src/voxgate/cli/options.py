@@ -31,17 +31,21 @@ source_options = _together(
         "--base", metavar="SOURCE", help="An adapter's model, or where to find missing tokenizer and frontend files."
     ),
 )
+TYPES_HELP = "auto (the source's precision), f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m, q5_1, q5_0, q4_1 or q4_0."
 build_options = _together(
-    click.option(
-        "--type",
-        default="auto",
-        metavar="TYPE",
-        help="auto (the source's precision), f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m, q5_1, q5_0, q4_1 or q4_0.",
-    ),
     click.option(
         "--type-for", multiple=True, metavar="PATTERN=TYPE", help="Override the type of matching tensors: 'enc.*=q8_0'."
     ),
+    click.option(
+        "--layout",
+        type=click.Choice(["transcribe.cpp", "llama.cpp"]),
+        help="The engine to write for. llama.cpp takes two files.  [default: transcribe.cpp]",
+    ),
+    click.option("--unpooled", is_flag=True, help="2507: write llama.cpp's files so that it does not pool the audio."),
     source_options,
+)
+mmproj_option = click.option(
+    "--mmproj", type=PATH, metavar="FILE", help="Of a llama.cpp text model.  [default: the one beside it that fits]"
 )
 inner_option = click.option(
     "--inner", multiple=True, metavar="PATTERN", help="Add these inner gates, such as enc.block.3. Repeatable."

@@ -6,7 +6,17 @@ from typing import Any
 
 import click
 
-from voxgate.cli.options import PATH, build_options, inner_option, request_options, say, source_options, take
+from voxgate.cli.options import (
+    PATH,
+    TYPES_HELP,
+    build_options,
+    inner_option,
+    mmproj_option,
+    request_options,
+    say,
+    source_options,
+    take,
+)
 from voxgate.errors import could_not_run
 from voxgate.request import Request
 
@@ -14,15 +24,29 @@ from voxgate.request import Request
 @click.command()
 @click.argument("source")
 @click.option("--gguf", type=PATH, metavar="FILE", help="Check this file, and do not convert one.")
+@mmproj_option
+@click.option("--type", default="auto", metavar="TYPE", help=TYPES_HELP)
 @build_options
 @click.option("--audio", type=PATH, multiple=True, metavar="FILE", help="Repeatable.  [default: the two probe clips]")
 @request_options
-@click.option("--engine", type=click.Choice(["runtime", "transcribe-cpp"]), default="runtime", help="The port to run.")
+@click.option(
+    "--engine",
+    type=click.Choice(["runtime", "transcribe-cpp", "llama.cpp"]),
+    default="runtime",
+    help="The port to run.",
+)
+@click.option(
+    "--llama-lib",
+    type=PATH,
+    metavar="DIR",
+    help="Your build of llama.cpp.  [default: that of llama-mtmd-cli on PATH, or llama-cpp-python's]",
+)
+@click.option("--flash-attn/--no-flash-attn", default=True, help="For llama.cpp, whose own default is to use it.")
 @click.option(
     "--run",
     metavar="COMMAND",
     help="Run your port on each clip, with no shell: 'my-port {gguf} {audio} {dump}'. "
-    "It may also hold {model}, {language}, {delay_ms}, {feed_samples} and {max_tokens}.",
+    "It may also hold {mmproj}, {model}, {language}, {delay_ms}, {feed_samples} and {max_tokens}.",
 )
 @click.option(
     "--timeout",
@@ -37,7 +61,7 @@ from voxgate.request import Request
     "--arithmetic",
     metavar="A",
     help="How the port rounds: f32, ggml, ggml-arm, f16 or bf16; or enc=A,dec=A.  "
-    "[default: ggml for transcribe.cpp and its dumps, otherwise f32]",
+    "[default: ggml for the two engines and transcribe.cpp's dumps, otherwise f32]",
 )
 @click.option("--allow", multiple=True, metavar="CAUSE", help="Accept these faults, such as 'padding-*'. Repeatable.")
 @click.option("--tolerances", type=PATH, metavar="FILE", help="Further bounds for each gate: max_abs and mean_abs.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxgate.cli.options import PATH, POSITIVE, inner_option, request_options
+from voxgate.cli.options import PATH, POSITIVE, inner_option, mmproj_option, request_options
 from voxgate.errors import VoxgateError, could_not_run
 from voxgate.request import Request
 from voxgate.support.terminal import log, one_line, printable, write
@@ -55,6 +55,7 @@ def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
 @click.command()
 @click.argument("gguf", type=PATH)
 @click.argument("audio", nargs=-1, required=True)
+@mmproj_option
 @request_options
 @click.option("--format", "form", type=click.Choice(["text", "json", "srt", "vtt"]), default="text")
 @click.option("--dump", type=PATH, metavar="DIR", help="Write every gate to this folder.")
@@ -72,8 +73,8 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
     if (inner := given.pop("inner")) and not dump:
         raise click.UsageError("--inner adds gates to a dump, so it needs --dump.")
     reading = {name: given.pop(name) for name in ("raw_pcm", "track", "channel")}
-    request = Request(**given)
-    model = runtime.load(gguf, request.device)
+    mmproj, request = given.pop("mmproj"), Request(**given)
+    model = runtime.load(gguf, request.device, mmproj)
     request.validate(model.hp)
     if form in ("srt", "vtt") and not model.hp.family.streams:
         raise VoxgateError("A 2507 model has no timestamps. Use --format text or json, or a Realtime model.")

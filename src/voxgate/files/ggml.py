@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from voxgate.files.gguf_package import constants
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -24,23 +26,10 @@ class TensorType:
         return math.prod(shape) // self.block_weights * self.block_bytes
 
 
-TYPES = {
-    kind.name: kind
-    for kind in (
-        TensorType("F32", 0, 1, 4),
-        TensorType("F16", 1, 1, 2),
-        TensorType("BF16", 30, 1, 2),
-        TensorType("Q4_0", 2, 32, 18),
-        TensorType("Q4_1", 3, 32, 20),
-        TensorType("Q5_0", 6, 32, 22),
-        TensorType("Q5_1", 7, 32, 24),
-        TensorType("Q8_0", 8, 32, 34),
-        TensorType("Q4_K", 12, 256, 144),
-        TensorType("Q5_K", 13, 256, 176),
-        TensorType("Q6_K", 14, 256, 210),
-    )
-}
+TYPES = {kind.name: TensorType(kind.name, kind.value, *size) for kind, size in constants.GGML_QUANT_SIZES.items()}
 FLOATS = ("F32", "F16", "BF16")
+_OF_ACTIVATIONS = ("Q8_1", "Q8_K")
+WEIGHT_TYPES = (*FLOATS, *(name for name, kind in TYPES.items() if kind.quantised and name not in _OF_ACTIVATIONS))
 
 
 def float_dtype(name: str) -> np.dtype:
@@ -71,7 +60,10 @@ def encode(values: np.ndarray, kind: TensorType) -> np.ndarray:
     rows = np.ascontiguousarray(values, np.float32)
     packed = np.empty(kind.nbytes(rows.shape), np.uint8)
     extent = map(ctypes.c_int64, (0, *rows.shape))
-    _library().ggml_quantize_chunk(kind.code, _address(rows), _address(packed), *extent, None)
+    importance = np.ones(rows.shape[-1], np.float32)  # the coarsest types abort without one
+    needed = _library().ggml_quantize_requires_imatrix(kind.code) & 0xFF
+    weighted = _address(importance) if needed else None
+    _library().ggml_quantize_chunk(kind.code, _address(rows), _address(packed), *extent, weighted)
     return packed
 
 
@@ -80,7 +72,7 @@ def decode(packed: np.ndarray, kind: TensorType) -> np.ndarray:
     if not kind.quantised:
         return packed.reshape(-1).view(float_dtype(kind.name)).astype(np.float32)
     values = np.empty(packed.size // kind.block_bytes * kind.block_weights, np.float32)
-    dequantise = getattr(_library(), f"dequantize_row_q{kind.name[1:]}")
+    dequantise = getattr(_library(), f"dequantize_row_{kind.name.lower().replace('_k', '_K')}")
     dequantise(_address(packed), _address(values), ctypes.c_int64(values.size))
     return values
 

@@ -1,10 +1,11 @@
-"""The GGUF container. The `gguf` package needs 10 s to open a file with Voxtral's vocabulary; this needs 0.1 s."""
+"""Reads the GGUF container. The `gguf` package needs 10 s for a file with Voxtral's vocabulary, and this 0.1 s."""
 
 import math
 import mmap
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,16 @@ import numpy as np
 
 from voxgate.errors import VoxgateError
 from voxgate.files import ggml
+from voxgate.files.gguf_package import constants
 from voxgate.support.settings import reject_lfs_pointer
 
-ALIGNMENT = 32
+ValueType = constants.GGUFValueType
+Keys = constants.Keys
+ALIGNMENT = constants.GGUF_DEFAULT_ALIGNMENT
 MAX_HEADER_BYTES = 64 << 20  # the published vocabulary takes 8 MB
 MAX_ENTRIES = 1 << 14  # of keys, and of tensors
 
-_UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_CODES = {int: _UINT32, float: _FLOAT32, bool: _BOOL, str: _STRING}
-_LENGTH = struct.Struct("<Q")
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as `struct` spells them
 _TYPES = {kind.code: kind for kind in ggml.TYPES.values()}
 
 
@@ -40,44 +41,11 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return size + -size % alignment
 
 
-def type_code(value: object) -> int:
-    """The GGUF type under which a key with this value is written."""
-    return _CODES.get(type(value), _ARRAY)
-
-
-def _pack_string(text: str) -> bytes:
-    data = text.encode(errors="replace")
-    return _LENGTH.pack(len(data)) + data
-
-
-def pack_value(value: Any) -> bytes:
-    code = type_code(value)
-    if code == _STRING:
-        return _pack_string(value)
-    if code != _ARRAY:
-        return struct.pack("<" + _SCALARS[code], value)
-    if isinstance(value, np.ndarray):
-        return struct.pack("<IQ", _INT32, len(value)) + value.astype("<i4").tobytes()
-    return struct.pack("<IQ", _STRING, len(value)) + b"".join(map(_pack_string, value))
-
-
-def pack_header(keys: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> bytes:
-    """All that comes before the tensor data."""
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys))]
-    for key, value in keys.items():
-        parts += [_pack_string(key), struct.pack("<I", type_code(value)), pack_value(value)]
-    for name, info in tensors.items():
-        axes = info.shape[::-1]
-        parts += [_pack_string(name), struct.pack(f"<I{len(axes)}QIQ", len(axes), *axes, info.type.code, info.offset)]
-    header = b"".join(parts)
-    return header.ljust(aligned(len(header)), b"\0")
-
-
 class Strings:
     """An array of strings, decoded only if it is read."""
 
-    def __init__(self, data: bytes, count: int) -> None:
-        self._data, self._count = data, count
+    def __init__(self, data: bytes, count: int, byte_order: str) -> None:
+        self._data, self._count, self._byte_order = data, count, byte_order
 
     def __len__(self) -> int:
         return self._count
@@ -86,15 +54,16 @@ class Strings:
         return f"({self._count} strings)"
 
     def __iter__(self) -> Iterator[str]:
-        cursor = _Cursor(self._data)
+        cursor = _Cursor(self._data, self._byte_order)
         return (cursor.string() for _ in range(self._count))
 
 
 class _Cursor:
     """Reads a header. Reading past its end raises `struct.error`."""
 
-    def __init__(self, data: bytes | mmap.mmap) -> None:
-        self.data, self.at = data, 0
+    def __init__(self, data: bytes | mmap.mmap, byte_order: str) -> None:
+        self.data, self.at, self.byte_order = data, 0, byte_order
+        self._length = struct.Struct(f"{byte_order}Q")
 
     def take(self, size: int) -> bytes:
         if self.at + size > len(self.data):
@@ -102,25 +71,33 @@ class _Cursor:
         self.at += size
         return self.data[self.at - size : self.at]
 
-    def unpack(self, layout: str) -> tuple[Any, ...]:
+    def unpack(self, fields: str) -> tuple[Any, ...]:
+        layout = self.byte_order + fields
         return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def string(self) -> str:
-        return self.take(*_LENGTH.unpack(self.take(8))).decode(errors="replace")
+        return self.take(*self._length.unpack(self.take(8))).decode(errors="replace")
 
     def value(self, code: int) -> Any:
-        if code == _STRING:
+        if code == ValueType.STRING:
             return self.string()
-        if code != _ARRAY:
-            return self.unpack("<" + _SCALARS[code])[0]
-        code, count = self.unpack("<IQ")
-        if code != _STRING:
-            dtype = np.dtype("<" + _SCALARS[code])
+        return self._array(*self.unpack("IQ")) if code == ValueType.ARRAY else self.unpack(_SCALARS[code])[0]
+
+    def _array(self, code: int, count: int) -> Any:
+        if code == ValueType.ARRAY:
+            return [self.value(code) for _ in range(count)]
+        if code != ValueType.STRING:
+            dtype = np.dtype(self.byte_order + _SCALARS[code])
             return np.frombuffer(self.take(count * dtype.itemsize), dtype)
-        end = self.at
+        end, length_at = self.at, self._length.unpack_from
         for _ in range(count):
-            end += 8 + _LENGTH.unpack_from(self.data, end)[0]
-        return Strings(self.take(end - self.at), count)
+            end += 8 + length_at(self.data, end)[0]
+        return Strings(self.take(end - self.at), count, self.byte_order)
+
+
+def _tensor_type(code: int) -> ggml.TensorType:
+    """One that is newer than the `gguf` package has no known size."""
+    return _TYPES.get(code) or ggml.TensorType(f"type {code}", code, 1, 0)
 
 
 class GgufFile:
@@ -132,11 +109,12 @@ class GgufFile:
         self.key_types: dict[str, int] = {}
         self.tensors: dict[str, TensorInfo] = {}
         with path.open("rb") as file:
-            self._check_magic(file.read(64))
+            self._check_magic(start := file.read(64))
+            self.is_big_endian = start[4:6] == bytes(2)  # its version is a small number
             with mmap.mmap(file.fileno(), min(self.size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as header:
                 try:
-                    self.data_start = self._parse(_Cursor(header))
-                except (struct.error, KeyError, OverflowError):
+                    self.data_start = self._parse(_Cursor(header, ">" if self.is_big_endian else "<"))
+                except (struct.error, KeyError, OverflowError, RecursionError):
                     limit = f"{MAX_HEADER_BYTES >> 20} MB"
                     raise self._damaged(f"its header is cut short, garbled or past the limit of {limit}") from None
         needed = self.data_start + max((info.offset + info.nbytes for info in self.tensors.values()), default=0)
@@ -156,28 +134,25 @@ class GgufFile:
             raise VoxgateError(f"{self.path} is not a GGUF file. `voxgate convert` makes one from a checkpoint.")
 
     def _parse(self, cursor: _Cursor) -> int:
-        version, tensor_count, key_count = cursor.unpack("<4xIQQ")
+        version, tensor_count, key_count = cursor.unpack("4xIQQ")
         if version not in (2, 3) or max(tensor_count, key_count) > MAX_ENTRIES:
             raise self._damaged(f"it claims version {version}, {key_count} keys and {tensor_count} tensors")
         for _ in range(key_count):
             key = cursor.string()
-            (self.key_types[key],) = cursor.unpack("<I")
+            (self.key_types[key],) = cursor.unpack("I")
             self.keys[key] = cursor.value(self.key_types[key])
-        alignment = self.keys.get("general.alignment", ALIGNMENT)
-        if type(alignment) is not int or alignment < 8 or alignment.bit_count() != 1:
-            raise self._damaged("general.alignment is no power of two")
+        alignment = self.keys.get(Keys.General.ALIGNMENT, ALIGNMENT)
+        if type(alignment) is not int or alignment < 1:
+            raise self._damaged("general.alignment is no positive number")
         for _ in range(tensor_count):
-            name, (rank,) = cursor.string(), cursor.unpack("<I")
-            if not 1 <= rank <= 4:
+            name, (rank,) = cursor.string(), cursor.unpack("I")
+            if rank > 4:
                 raise self._damaged(f"tensor {name[:80]} has {rank} axes")
-            *axes, code, offset = cursor.unpack(f"<{rank}QIQ")
-            if code not in _TYPES:
-                raise VoxgateError(
-                    f"{self.path}: {name[:80]} has ggml type {code}; voxgate reads {', '.join(ggml.TYPES)}."
-                )
-            if not all(axes) or axes[0] % _TYPES[code].block_weights or offset % alignment:
+            *axes, code, offset = cursor.unpack(f"{rank}QIQ")
+            kind = _tensor_type(code)
+            if math.prod(axes[:1]) % kind.block_weights or offset % alignment:
                 raise self._damaged(f"tensor {name[:80]} has an impossible shape or offset")
-            self.tensors[name] = TensorInfo(_TYPES[code], tuple(axes[::-1]), offset)
+            self.tensors[name] = TensorInfo(kind, tuple(axes[::-1]), offset)
         if len(self.keys) != key_count or len(self.tensors) != tensor_count:
             raise self._damaged("a key or a tensor is listed twice")
         return aligned(cursor.at, alignment)
@@ -188,6 +163,15 @@ class GgufFile:
         rows, row_bytes = range(info.shape[0])[start:stop], info.nbytes // info.shape[0]
         offset = self.data_start + info.offset + rows.start * row_bytes
         return np.fromfile(self.path, np.uint8, len(rows) * row_bytes, offset=offset)
+
+    @cached_property
+    def _mapped_data(self) -> np.ndarray:
+        # Read-only: Linux refuses a copy-on-write map of a file that is larger than memory.
+        return np.asarray(np.memmap(self.path, np.uint8, "r", self.data_start))
+
+    def mapped(self, name: str) -> np.ndarray:
+        info = self.tensors[name]
+        return self._mapped_data[info.offset : info.offset + info.nbytes]
 
     def values(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         info = self.tensors[name]

@@ -1,7 +1,7 @@
 """The one way to write a file for the user: never onto somebody else's, and whole or not at all."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,14 +44,43 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+def _earlier_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.earlier")
+
+
+def _put_in_place(paths: Sequence[Path]) -> None:
+    """No new file is ever seen beside an old one, and the first appears last. A failure brings the old ones back."""
+    *others, last = reversed(paths)
+    with ExitStack() as undo:
+        for path in paths if others else ():
+            if path.exists():
+                path.replace(_earlier_path(path))
+                undo.callback(_earlier_path(path).replace, path)
+        for path in others:
+            partial_path(path).replace(path)
+            undo.callback(path.unlink)
+        partial_path(last).replace(last)
+        undo.pop_all()
+    for path in paths if others else ():
+        _earlier_path(path).unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yield paths to write to, which take the place of `paths` only if all goes well."""
+    partials = list(map(partial_path, paths))
+    for partial in partials:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+    try:
+        yield partials
+        _put_in_place(paths)
+    finally:
+        for partial in partials:
+            partial.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` only if all goes well."""
-    partial = partial_path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial.unlink(missing_ok=True)
-    try:
+    with replacing_together([path]) as (partial,):
         yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -82,6 +82,12 @@ class Settings:
             raise self.refuse(key, "it must be a positive number")
         return float(np.float32(value))
 
+    def require(self, wanted: Mapping[str, object]) -> None:
+        """Refuse a GGUF file whose keys are not these."""
+        for key, value in wanted.items():
+            if type(self.get(key)) is not type(value) or self.get(key) != value:
+                raise self.refuse(key, f"a Voxtral file of these sizes needs {value!r}. Convert it again")
+
     def only(self, **supported: object) -> None:
         """Refuse each of these settings if it is there with another value."""
         for key, value in supported.items():

@@ -127,7 +127,5 @@ def from_keys(keys: Mapping[str, Any], file: object) -> Hyperparameters:
         fields.get("delay"),
         fields.get("mel_max"),
     )
-    for key, value in to_keys(hp).items():
-        if type(keys.get(key)) is not type(value) or keys[key] != value:
-            raise settings.refuse(key, f"a Voxtral file of these sizes needs {value!r}. Convert it again")
+    settings.require(to_keys(hp))
     return hp

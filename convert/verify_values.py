@@ -1,0 +1,88 @@
+"""Whether some rows of a file's tensor are the checkpoint's, as far as their type can hold them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxgate.convert.checkpoint.tensors import SourceTensor
+from voxgate.files import ggml, stamps
+from voxgate.files.model_files import FileTensor
+from voxgate.model.catalog import POSITIONS
+
+# One step of each type's grid, as a share of its block's largest weight. Rounding stays within it.
+_STEP = {
+    "Q8_0": 1 / 127,
+    "Q6_K": 1 / 24,
+    "Q5_K": 1 / 8,
+    "Q4_K": 1 / 4,
+    "Q5_1": 2 / 31,
+    "Q5_0": 1 / 15,
+    "Q4_1": 2 / 15,
+    "Q4_0": 1 / 7.5,
+}
+_SMALLEST_SCALE = 2.0**-24 * 4096  # below this, a block's F16 scale underflows
+_SAMPLED_WEIGHTS = 1 << 14
+_IMATRIX_KEY = "quantize.imatrix.file"
+
+
+@dataclass(frozen=True)
+class Difference:
+    is_wrong: bool = False
+    squared_error: float = 0.0
+    squared_size: float = 0.0  # of the source
+
+
+def _strays_from_the_grid(values: np.ndarray, source: np.ndarray, kind: ggml.TensorType) -> bool:
+    largest = np.abs(source).reshape(-1, kind.block_weights).max(axis=1, keepdims=True)
+    errors = np.abs(values - source).reshape(-1, kind.block_weights)
+    return bool((errors > largest * _STEP[kind.name] + _SMALLEST_SCALE).any())
+
+
+def _requantised(rows: np.ndarray, kind: ggml.TensorType) -> np.ndarray:
+    return ggml.decode(ggml.encode(rows, kind), kind).reshape(rows.shape)
+
+
+def _badly_quantised(values: np.ndarray, source: np.ndarray, tensor: FileTensor) -> bool:
+    kind, is_weighted = tensor.info.type, _IMATRIX_KEY in tensor.file.keys
+    has_grid = kind.name in _STEP and not is_weighted
+    if has_grid and _strays_from_the_grid(values, source, kind):
+        return True
+    # A fine-tune can differ from its base by less than a step. Quantising some rows again shows it:
+    # they land on other steps. Another tool may choose other steps too, but no worse ones.
+    rows = np.arange(0, len(source), max(1, source.size // _SAMPLED_WEIGHTS))
+    again = _requantised(source[rows], kind)
+    if stamps.is_ours(tensor.file):
+        return bool(np.linalg.norm(values[rows] - again) > 0.2 * np.linalg.norm(again - source[rows]))
+    # An importance matrix buys its precision where it matters with more error elsewhere.
+    slack = 2 if is_weighted else 1.25
+    if _is_worse(values[rows], again, source[rows], slack):
+        return True
+    if has_grid:
+        return False
+    errors, sizes = (np.linalg.norm(part, axis=1) for part in (values - source, source))
+    worst = np.argmax(errors / (sizes + _SMALLEST_SCALE), keepdims=True)
+    return _is_worse(values[worst], _requantised(source[worst], kind), source[worst], 1.5 * slack)
+
+
+def _is_worse(values: np.ndarray, again: np.ndarray, source: np.ndarray, slack: float) -> bool:
+    allowed = slack * np.linalg.norm(again - source) + 2**-8 * np.linalg.norm(source)
+    return bool(np.linalg.norm(values - source) > allowed)
+
+
+def compare(tensor: FileTensor, packed: np.ndarray, wanted: SourceTensor, rows: tuple[int, int]) -> Difference:
+    kind, source = tensor.info.type, wanted.rows(*rows)
+    exact = not kind.quantised and np.array_equal(packed, ggml.encode(source, kind))
+    if exact and source.dtype == ggml.float_dtype(kind.name):
+        return Difference()
+    source = source.astype(np.float32)
+    values = ggml.decode(packed, kind).reshape(source.shape)
+    if kind.quantised:
+        wrong = _badly_quantised(values, source, tensor)
+    elif "computed" in wanted.transform:  # others compute these in float32, where late positions lose digits
+        wrong = not np.allclose(values, source, rtol=1e-6, atol=3e-4 if tensor.place.entry.name == POSITIONS else 5e-7)
+    elif "LoRA" in wanted.transform:  # another machine sums the update in another order
+        ulp = {"F32": 2**-22, "F16": 2**-11, "BF16": 2**-8}[kind.name]
+        wrong = not np.allclose(values, source, rtol=ulp, atol=2**-20 * np.abs(source).max() + 2**-25)
+    else:
+        wrong = not exact and not np.array_equal(values, source)
+    return Difference(wrong, float(np.square(values - source).sum()), float(np.square(source).sum()))
