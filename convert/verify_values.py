@@ -42,31 +42,31 @@ def _requantised(rows: np.ndarray, kind: ggml.TensorType) -> np.ndarray:
     return ggml.decode(ggml.encode(rows, kind), kind).reshape(rows.shape)
 
 
+def _is_worse_than_ours(values: np.ndarray, source: np.ndarray, kind: ggml.TensorType, is_weighted: bool) -> bool:
+    """Another tool may choose other steps, but no worse ones."""
+    own_error, size = np.linalg.norm(_requantised(source, kind) - source), np.linalg.norm(source)
+    allowed = 1.25 * own_error + 2**-8 * size
+    if is_weighted:  # an importance matrix buys precision in a few columns with more error in the rest
+        allowed = max(allowed, min(3 * own_error, 0.8 * size), 0.5 * size * (len(source) == 1))
+    return bool(np.linalg.norm(values - source) > allowed)
+
+
 def _badly_quantised(values: np.ndarray, source: np.ndarray, tensor: FileTensor) -> bool:
     kind, is_weighted = tensor.info.type, _IMATRIX_KEY in tensor.file.keys
-    has_grid = kind.name in _STEP and not is_weighted
-    if has_grid and _strays_from_the_grid(values, source, kind):
+    if kind.name in _STEP and not is_weighted:
+        has_a_stray_row = _strays_from_the_grid(values, source, kind)
+    else:
+        errors, sizes = (np.linalg.norm(part, axis=1) for part in (values - source, source))
+        worst = np.argmax(errors / (sizes + _SMALLEST_SCALE), keepdims=True)
+        has_a_stray_row = _is_worse_than_ours(values[worst], source[worst], kind, is_weighted)
+    if has_a_stray_row:
         return True
-    # A fine-tune can differ from its base by less than a step. Quantising some rows again shows it:
-    # they land on other steps. Another tool may choose other steps too, but no worse ones.
-    rows = np.arange(0, len(source), max(1, source.size // _SAMPLED_WEIGHTS))
+    # A fine-tune can differ from its base by less than a step. Quantising some rows again shows it.
+    rows = slice(None, None, max(1, source.size // _SAMPLED_WEIGHTS))
+    if not stamps.is_ours(tensor.file):
+        return _is_worse_than_ours(values[rows], source[rows], kind, is_weighted)
     again = _requantised(source[rows], kind)
-    if stamps.is_ours(tensor.file):
-        return bool(np.linalg.norm(values[rows] - again) > 0.2 * np.linalg.norm(again - source[rows]))
-    # An importance matrix buys its precision where it matters with more error elsewhere.
-    slack = 2 if is_weighted else 1.25
-    if _is_worse(values[rows], again, source[rows], slack):
-        return True
-    if has_grid:
-        return False
-    errors, sizes = (np.linalg.norm(part, axis=1) for part in (values - source, source))
-    worst = np.argmax(errors / (sizes + _SMALLEST_SCALE), keepdims=True)
-    return _is_worse(values[worst], _requantised(source[worst], kind), source[worst], 1.5 * slack)
-
-
-def _is_worse(values: np.ndarray, again: np.ndarray, source: np.ndarray, slack: float) -> bool:
-    allowed = slack * np.linalg.norm(again - source) + 2**-8 * np.linalg.norm(source)
-    return bool(np.linalg.norm(values - source) > allowed)
+    return bool(np.linalg.norm(values[rows] - again) > 0.2 * np.linalg.norm(again - source[rows]))
 
 
 def compare(tensor: FileTensor, packed: np.ndarray, wanted: SourceTensor, rows: tuple[int, int]) -> Difference:

@@ -43,6 +43,13 @@ def gguf(name, kind="auto"):
     return next(folder.glob("*.gguf"))
 
 
+def llama_pair(name, kind="auto", unpooled=False):
+    """The text model, with its mmproj beside it."""
+    build = api.Build(kind, layout="llama.cpp", unpooled=unpooled)
+    write = lambda folder: api.convert(model(name), folder / "model.gguf", build)  # noqa: E731
+    return cache.entry("tests", f"llama-{name}-{kind}-{unpooled}", write) / "model.gguf"
+
+
 def wav(path, samples, rate=16000):
     soundfile.write(path, samples, rate, "FLOAT")
     return path

@@ -16,10 +16,12 @@ from tests.helpers import relative
 from voxgate.files import ggml
 from voxgate.runtime import weights
 from voxgate.runtime.attention import attend
-from voxgate.runtime.kernels.formats import widen_with_torch
+from voxgate.runtime.kernels.formats import UNPACK, widen_with_torch
+
+WITH_KERNELS = {name: ggml.TYPES[name] for name in (*ggml.FLOATS, *UNPACK)}
 
 
-@pytest.mark.parametrize("kind", ggml.TYPES.values(), ids=ggml.TYPES)
+@pytest.mark.parametrize("kind", WITH_KERNELS.values(), ids=WITH_KERNELS)
 @settings(max_examples=30)
 @given(
     st.integers(1, 220),
@@ -40,6 +42,18 @@ def test_kernels(kind, rows, blocks, tokens, seed, spread):
     assert np.array_equal(matrix.multiply(torch.eye(columns)[-300:]).T, wanted[:, -300:])
     error = matrix.multiply(torch.from_numpy(x)).numpy() - x.astype(np.float64) @ wanted.T
     assert (np.abs(error) <= 1e-6 * (np.abs(x) @ np.abs(wanted).T)).all()
+
+
+@pytest.mark.parametrize("name", [name for name in ggml.WEIGHT_TYPES if name not in WITH_KERNELS])
+def test_every_other_type_that_ggml_can_dequantise(name):
+    """On random bytes, since the coarsest quantisers take seconds to start."""
+    kind, random = ggml.TYPES[name], np.random.default_rng(0)
+    packed = random.integers(0, 60, (5, kind.nbytes((512,))), np.uint8)  # which keeps every scale finite
+    matrix = weights.Matrix(packed, kind, (5, 512), "cpu")
+    found = matrix.multiply(torch.eye(512)).T
+    assert found.any() and torch.equal(found[[3, 1]], matrix.rows(torch.tensor([3, 1])))
+    if name != "Q1_0":  # which the gguf package cannot dequantise
+        np.testing.assert_allclose(found, gguf.dequantize(packed, gguf.GGMLQuantizationType(kind.code)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("columns", [1024, 1000], ids=["kernel", "torch"])

@@ -5,13 +5,13 @@ import math
 
 import pytest
 import torch
-from gguf import GGUFValueType
 
 from tests.helpers import DATA
 from voxgate import api, runtime
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
-from voxgate.files.gguf_file import type_code
+from voxgate.files.gguf_header import value_type
+from voxgate.files.layouts.layout import Holder
 from voxgate.fixtures.configs import write_configs
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.catalog import catalog
@@ -53,7 +53,7 @@ def test_the_24b_loads_in_the_runtime_and_in_the_reference(native, tmp_path):
     checkpoint = hollow_checkpoint(SMALL, tmp_path / SMALL, native)
     plan = Plan.make(checkpoint)
     with (tmp_path / "24b.gguf").open("wb") as file:
-        file.write(plan.header)
+        file.write(plan.files[Holder.MAIN].header)
         file.truncate(plan.size)
     assert plan.size > 48e9
     last = runtime.load(tmp_path / "24b.gguf").dec.token_emb(torch.tensor([131071]))
@@ -79,15 +79,17 @@ def test_keys_and_types_are_those_of_the_engines_own_files(name, tmp_path):
     checkpoint = hollow_checkpoint(name, tmp_path / name)
     plan = Plan.make(checkpoint)
     for key, kind, listed in facts(name)["gguf_keys"]:
-        value = plan.keys[key]
-        assert GGUFValueType(type_code(value)).name == kind.partition("/")[0], key
+        value = plan.files[Holder.MAIN].keys[key]
+        assert value_type(value).name == kind.partition("/")[0], key
         if key == "general.size_label":
             assert value == {MINI: "4.7B", REALTIME: "4.4B"}[name]
         elif kind == "FLOAT32":
             assert value == pytest.approx(float(listed)), key
         else:
             assert (f"({len(value)} entries)" if listed.endswith("entries)") else str(value)) == listed, key
-    assert list(plan.keys)[-3:] == [f"tokenizer.ggml.{array}" for array in ("tokens", "token_type", "merges")]
+    assert list(plan.files[Holder.MAIN].keys)[-3:] == [
+        f"tokenizer.ggml.{array}" for array in ("tokens", "token_type", "merges")
+    ]
     assert len(plan.tensors) == {MINI: 764, REALTIME: 714}[name]
     plans = [plan, Plan.make(checkpoint, "q4_k_m")] if name == MINI else [plan]
     for tensor, shape, *types in facts(name)["gguf_tensors"]:
@@ -118,7 +120,7 @@ def test_offsets_past_4_gib_are_read_from_the_right_place(tmp_path):
     assert checkpoint.tensors["proj.linear_2.weight"].rows(3071, 3072)[0, -2:].tolist() == [0, 1]
     plan = Plan.make(checkpoint)
     with (tmp_path / "hollow.gguf").open("wb") as file:
-        file.write(plan.header)
+        file.write(plan.files[Holder.MAIN].header)
         file.seek(plan.size - 2)
         file.write(b"\x00\x40")
     assert GgufFile(tmp_path / "hollow.gguf").values("dec.output.weight", 131071)[0, -2:].tolist() == [0, 2]

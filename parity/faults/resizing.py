@@ -9,10 +9,20 @@ from torch import Tensor
 
 from voxgate.model.family import REALTIME
 from voxgate.model.gates import ENCODED, MEL, PROJECTED, STEM
-from voxgate.model.hparams import CHUNK_SAMPLES, HOP, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_SAMPLES
+from voxgate.model.hparams import (
+    CHUNK_FRAMES,
+    CHUNK_SAMPLES,
+    FRAMES_PER_TOKEN,
+    HOP,
+    LEFT_PAD_TOKENS,
+    RIGHT_PAD_TOKENS,
+    TOKEN_SAMPLES,
+)
 from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.reference import patches as p
 from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.patch import Patch
+from voxgate.parity.reference.stage import Stage
 
 Run = Callable[[Tensor], Tensor]
 _LEFT = LEFT_PAD_TOKENS * TOKEN_SAMPLES
@@ -29,6 +39,17 @@ def _reflected(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
 
 def _pooled(frames: Tensor) -> Tensor:
     return F.avg_pool1d(frames.T, 2).T
+
+
+def _pooled_by_chunk(case: Case, stage: Stage) -> Patch:
+    """Each chunk is then projected alone, so the frames that do not fill its last token are lost."""
+
+    def whole_tokens(frames: Tensor) -> Tensor:
+        chunks = frames.split(CHUNK_FRAMES // 2)
+        return torch.cat([chunk[: len(chunk) - len(chunk) % FRAMES_PER_TOKEN] for chunk in chunks])
+
+    change = _pooled if stage.gate == ENCODED else whole_tokens
+    return p.around(lambda _, run, frames: run(change(frames)))(case, stage)
 
 
 def _first_convolution_strided(left_pad: int) -> p.MakePatch:
@@ -52,7 +73,8 @@ UNFILLED = KnownFault("padding-last-token-unfilled",
 MISCOUNTED = KnownFault("padding-right-miscounted",
                         "Add delay + 11 tokens of silence: a constant number fits one delay only.", MEL,
                         needs="another delay than the default")
-CHUNK_SURPLUS = KnownFault("padding-chunk-surplus", "Pad to the next 30 s only if the audio does not end on one.", MEL,
+CHUNK_SURPLUS = KnownFault("padding-chunk-surplus",
+                           "Pad only to the next multiple of 30 s: add no chunk of silence.", MEL,
                            needs="a clip of exactly 30 s, if it is only then")
 CHUNK_MISSING = KnownFault("padding-chunk-missing", "Fill the last chunk with silence; do not drop it.", MEL,
                            needs="over 30 s")
@@ -61,6 +83,10 @@ STRIDED = KnownFault("stem-both-stride-2", "Only the second convolution has stri
 POOLED = KnownFault("proj-pooled", "Stack four frames into a token; do not pool them as well.",
                     f"{ENCODED} {PROJECTED}")
 # fmt: on
+POOLED_FORMS = [
+    Form(POOLED, _pooled_by_chunk, only=frozenset([ENCODED, PROJECTED])),
+    *(Form(POOLED, p.around(lambda _, run, x: run(_pooled(x))), only=frozenset([at])) for at in (ENCODED, PROJECTED)),
+]
 RESIZING = [
     LAST_FRAME,
     LEFT_MISSING,
@@ -106,5 +132,4 @@ def resizing_forms(case: Case, frames: int) -> Iterator[Form]:
         for ending in (_continued, _reflected):
             yield Form(fault, p.around(partial(ending, frames)), value)
     yield from (*LEFT_MISSING.forms, *STRIDED.forms)
-    for before in (ENCODED, PROJECTED):
-        yield Form(POOLED, p.around(lambda _, run, x: run(_pooled(x))), only=frozenset([before]))
+    yield from POOLED_FORMS

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from voxgate.model.gates import EMBEDDED, HIDDEN, IN_ROPE_ORDER, MEL, PROJECTED, PROMPT, Axis, Gate, Side
+from voxgate.model.gates import EMBEDDED, ENCODED, HIDDEN, IN_ROPE_ORDER, MEL, PROJECTED, PROMPT, Axis, Gate, Side
+from voxgate.parity.faults.resizing import POOLED_FORMS
 from voxgate.parity.judging import decoding, distances
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.decoding import Decoding
@@ -20,6 +21,7 @@ from voxgate.support.terminal import progress as shown
 
 _ABSURD = 1000  # times the reference's largest value
 _CLEARLY = 0.8  # times the error in the other order
+_GROSS = 0.1  # a relative error
 _LONGEST = 3  # times the right length, up to which the later stages run on a port's own
 
 
@@ -122,8 +124,10 @@ class _Sweep:
         unaided = self.traces.stored[gate.name]
         in_step = self.recomputer.is_in_step(self.scene)
         full = len(unaided if in_step else self.recomputer.from_own_input(self.scene, subject))
-        anchor = None
-        if fit := self.lengths.fit(gate, len(found), full):
+        anchor, fit = None, self.lengths.fit(gate, len(found), full)
+        if fit and fit.convention is Convention.FIRST_CHUNKS and self._is_pooled(subject, found, full):
+            fit = None
+        if fit:
             found = found[: full - fit.first]  # any others follow the last known token
             end = fit.first + len(found)
             subject = Subject((gate,), subject.stage, slice(fit.first, end), fit.first, end / gate.rows_per_token)
@@ -142,6 +146,17 @@ class _Sweep:
             self.recomputer.note(subject, anchor, found, drift)
         absurd = _largest(found) > _ABSURD * _largest(unaided)
         return Measurement(result, subject, self._conventions(gate, fit), absurd)
+
+    def _is_pooled(self, subject: Subject, found: Tensor, full: int) -> bool:
+        """Two pooled chunks are as long as the first one alone."""
+        if subject.gate.name not in (ENCODED, PROJECTED) or 2 * len(found) != full:
+            return False
+        as_first_chunks = _drift(found, self.recomputer.from_own_input(self.scene, subject))
+        if not as_first_chunks or as_first_chunks.rel_l2 < _GROSS:
+            return False
+        replays = self.scene.replay(subject, [self.declared.with_forms(form).exact for form in POOLED_FORMS])
+        errors = (distances.distance(found, rows).rel_l2 for rows in replays if rows.shape == found.shape)
+        return any(error < as_first_chunks.rel_l2 / 2 for error in errors)
 
     def _settle_rope_order(self, subject: Subject) -> None:
         """By the first of a stack's q and k that shows it. They must all agree, or attention would be wrong."""

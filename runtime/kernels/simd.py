@@ -18,7 +18,7 @@ from voxgate.runtime.kernels.formats import LANES, UNPACK
 
 _FLOAT, _BYTE, _SHORT, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _LONG = ir.IntType(64)
-_VECTOR = ir.VectorType(_FLOAT, LANES)
+_VECTOR, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
 
 
 def block_dtype(kind: TensorType) -> np.dtype:
@@ -80,12 +80,13 @@ class _Block:
         return self._load(offset, ir.HalfType(), count, "fpext", _FLOAT)
 
     def look_up(self, table: Sequence[int], indices: _Lanes) -> _Lanes:
-        """LLVM folds this into one permutation, where the processor has such."""
-        choices, found = _VECTOR(list(map(float, table))), _VECTOR(None)
-        for lane in map(_INT, range(LANES)):
-            chosen = self.builder.extract_element(choices, self.builder.extract_element(indices.value, lane))
-            found = self.builder.insert_element(found, chosen, lane)
-        return _Lanes(self.builder, found)
+        """Sixteen signed bytes lie in four words: two bits of an index choose the word, and two the byte."""
+        words = [_INTS([int(word)] * LANES) for word in np.array(table, np.int8).view("<i4")]
+        for bit in (4, 8):
+            is_set = self.builder.icmp_unsigned("!=", (indices & bit).value, _INTS([0] * LANES))
+            words = [self.builder.select(is_set, odd, even) for even, odd in zip(words[::2], words[1::2], strict=True)]
+        on_top = _Lanes(self.builder, words[0]) << (indices & 3) * -8 + 24
+        return _Lanes(self.builder, self.builder.ashr(on_top.value, _INTS([24] * LANES))).float()
 
     def weights(self, kind: str) -> Iterator[Any]:
         if kind == "BF16":

@@ -25,9 +25,10 @@ _LINES_SHOWN = 3
 def _failure(done: subprocess.CompletedProcess[str]) -> str:
     """The child prints only errors, and the first is the cause."""
     lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
-    shown = dict.fromkeys([*lines[: _LINES_SHOWN - 1], *lines[-1:]])
-    killed = [f"It was killed by signal {-done.returncode} ({signal.strsignal(-done.returncode)})"]
-    return " ".join(line.rstrip(".") + "." for line in [*killed * (done.returncode < 0), *shown])
+    shown = list(dict.fromkeys([*lines[: _LINES_SHOWN - 1], *lines[-1:]]))
+    if done.returncode < 0:
+        shown.insert(0, f"It was killed by signal {-done.returncode} ({signal.strsignal(-done.returncode)})")
+    return " ".join(line.rstrip(".") + "." for line in shown)
 
 
 class LlamaCpp(Engine):

@@ -71,7 +71,9 @@ class NodeTap:
             "after_transformer": [last_block if self._unpooled else ENCODED],
             "projected": [PROJECTED],
         }
-        return named.get(self._name(node)) or self._in_block(Side.ENCODER, node, _OF_AUDIO_BLOCKS)
+        if self._name(node) in named or ENCODED in self._held:  # a projector may number its nodes like a block
+            return named.get(self._name(node), [])
+        return self._in_block(Side.ENCODER, node, _OF_AUDIO_BLOCKS)
 
     def _take(self, gates: list[str], node: Any, ask: bool) -> bool:
         """llama.cpp asks before it computes a node, and calls again after it if the answer was yes."""

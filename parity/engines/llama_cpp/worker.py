@@ -74,8 +74,8 @@ class _Choices:
 
     def choose(self) -> int:
         logits, step = self.session.logits(), len(self.tokens)
-        if step in self.orders.steps:
-            self.writer.append(logits_gate(step, self.orders.request.stream), logits)
+        for streamed in {False, self.orders.request.stream} if step in self.orders.steps else ():
+            self.writer.append(logits_gate(step, streamed), logits)
         self.tokens.append(int(logits.argmax()))
         return self.tokens[-1]
 
