@@ -55,7 +55,7 @@ wheel: $(DEV_READY)
 unit: export MALLOC_MMAP_THRESHOLD_ := 33554432
 unit: export MALLOC_TRIM_THRESHOLD_ := 268435456
 unit: $(DEV_READY)
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist worksteal
 
 sensitivity: $(DEV_READY)
 	$(PY) -m tests.sensitivity

@@ -86,6 +86,27 @@ def full_size(bench, family):
     shutil.rmtree(dump)
 
 
+def diagnosis(bench):
+    """Ports with one mistake that no list holds, judged cold."""
+    source, gguf = fixture("full-2507", bench.work), converted("full-2507", "bf16", bench.work)
+    judging, seconds = (source, "--candidate", bench.work / "dump", "--audio", bench.audio, "--max-tokens", 9), {}
+    for mistake in ("none", "number", "weight", "uncovered"):
+        measure(sys.executable, "-m", "benchmarks.mistaken_port", gguf, bench.audio, bench.work / "dump", mistake)
+        warm(*source.glob("model*.safetensors"))
+        run = bench.cold(*bench.check(*judging), status=int(mistake != "none"))
+        seconds[mistake] = run.seconds
+        causes = re.findall(r"Cause: ([\w-]+(?: \(\S+\))?)", run.output)
+        row(f"full-2507, a dump with the mistake {mistake!r}, cold, {causes}", run, "a right one", seconds["none"])
+        shutil.rmtree(bench.work / "dump")
+
+
+def passing(bench):
+    source, gguf = fixture("full-2507", bench.work), converted("full-2507", "bf16", bench.work)
+    command = bench.check(source, "--gguf", gguf, "--audio", bench.audio)
+    bench.compile_kernels(bench.before)
+    beside_before(bench, "full-2507, the runtime", *command, files=[*source.glob("model*.safetensors"), gguf])
+
+
 def beside_before(bench, label, *command, files=()):
     runs = []
     for tree in (ROOT, bench.before):
@@ -133,6 +154,8 @@ def long_clip(bench):
 PARTS = {
     "2507": lambda bench: full_size(bench, "2507"),
     "2602": lambda bench: full_size(bench, "2602"),
+    "diagnosis": diagnosis,
+    "passing": passing,
     "engine": engine,
     "defaults": defaults,
     "widths": widths,

@@ -3,8 +3,10 @@
 import os
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks.common import benchmark, fixture, measure, voxgate, warm
 
@@ -15,14 +17,16 @@ def synced_copy(shards, work):
     return run
 
 
-def converted(source, kind, work):
-    run = voxgate("convert", source, "--type", kind, "-o", work / "out.gguf", "--force")
-    size, inspected = (work / "out.gguf").stat().st_size, voxgate("inspect", work / "out.gguf")
-    (work / "out.gguf").unlink()
+def converted(source, kind, work, layout="transcribe.cpp"):
+    run = voxgate("convert", source, "--type", kind, "--layout", layout, "-o", work / "out.gguf", "--force")
+    paths = [Path(line) for line in run.output.splitlines()]
+    size, inspected = sum(path.stat().st_size for path in paths), voxgate("inspect", paths[0])
+    for path in paths:
+        path.unlink()
     return run, f"{run.gigabytes:.2f} GB peak, file {size / 1e9:.2f} GB, inspect {inspected.seconds:.2f} s"
 
 
-def beside_copy(source, kind, work, rounds=3):
+def beside_copy(source, kind, work, layout="transcribe.cpp", rounds=3):
     shards, copies, runs = sorted(source.glob("model*.safetensors")), [], []
     for _ in range(rounds):
         warm(*shards)
@@ -30,10 +34,26 @@ def beside_copy(source, kind, work, rounds=3):
         copies.append(synced_copy(shards, work).seconds)
         warm(*shards)
         os.sync()
-        run, facts = converted(source, kind, work)
+        run, facts = converted(source, kind, work, layout)
         runs.append(run.seconds)
     ours, copy = statistics.median(runs), statistics.median(copies)
-    print(f"{source.name} {kind}: {ours:.1f} s, {ours / copy:.2f} times a synced copy ({copy:.1f} s); {facts}")
+    print(
+        f"{source.name} {kind}, {layout}: {ours:.1f} s, {ours / copy:.2f} times a synced copy ({copy:.1f} s); {facts}"
+    )
+    return ours
+
+
+def llama_cpps_converter(script, source, work, ours):
+    """It runs once for each file, and does not sync, which is added. voxgate then proves what it wrote."""
+    runs = []
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        warm(*source.glob("model*.safetensors"))
+        for more in ([], ["--mmproj"]):
+            runs.append(measure(sys.executable, script, source, "--outtype", "bf16", "--outfile", folder, *more))
+        seconds = sum(run.seconds for run in runs) + measure("sync").seconds
+        peak, proof = max(run.gigabytes for run in runs), voxgate("verify", *Path(folder).iterdir(), "--source", source)
+    print(f"llama.cpp's converter: {seconds:.1f} s, {seconds / ours:.2f} times voxgate's; {peak:.2f} GB peak")
+    print(f"verify --source on its files: {proof.seconds:.1f} s, {proof.output.split()[0]}")
 
 
 def bare_quantiser(source, kind):
@@ -70,11 +90,15 @@ build.write_checkpoint(hp, Path(sys.argv[1]), weights.random(0))
 """
 
 if __name__ == "__main__":
-    with benchmark(__doc__, "bf16", "realtime", "q8_0", "widths", "q4_k_m") as (work, parts, _):
+    with benchmark(__doc__, "bf16", "realtime", "q8_0", "llama", "widths", "q4_k_m") as (work, parts, _):
         for kind in sorted({"bf16", "q8_0"} & set(parts)):
             beside_copy(fixture("full-2507", work), kind, work)
         if "realtime" in parts:
             beside_copy(fixture("full-2602", work), "bf16", work)
+        if "llama" in parts:
+            seconds = beside_copy(fixture("full-2507", work), "bf16", work, "llama.cpp")
+            if script := os.environ.get("LLAMA_CONVERTER"):  # the path of convert_hf_to_gguf.py
+                llama_cpps_converter(script, work / "full-2507", work, seconds)
         if "widths" in parts:
             measure(sys.executable, "-c", WIDE, work / "24b-widths")
             for kind in ("bf16", "q8_0"):
