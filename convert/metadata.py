@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from voxgate.convert.checkpoint.card import Card
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.tekken import vocabulary_keys
 from voxgate.files import stamps
@@ -20,12 +21,27 @@ def _size_label(checkpoint: Checkpoint) -> str:
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
 
 
+def _card_keys(card: Card) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        _GENERAL.LICENSE: card.license,
+        _GENERAL.LICENSE_NAME: card.license_name,
+        _GENERAL.LICENSE_LINK: card.license_link,
+        _GENERAL.BASE_MODEL_COUNT: len(card.base_models) or None,
+    }
+    for n, repo in enumerate(card.base_models):
+        organization, _, name = repo.partition("/")
+        keys[_GENERAL.BASE_MODEL_NAME.format(id=n)] = name
+        keys[_GENERAL.BASE_MODEL_ORGANIZATION.format(id=n)] = organization
+        keys[_GENERAL.BASE_MODEL_REPO_URL.format(id=n)] = f"https://huggingface.co/{repo}"
+    return keys
+
+
 def identity_keys(
     checkpoint: Checkpoint, layout: Layout, holder: Holder, tensors: Mapping[str, TensorInfo]
 ) -> dict[str, Any]:
-    """Whose model this is. Only Mistral's own repos get Mistral's name and licence, and no local path is kept."""
+    """Whose model this is. Only Mistral's own repos get Mistral's name, and no local path is kept."""
     source, base, hp = checkpoint.source, checkpoint.base, checkpoint.hp
-    languages = list(hp.family.languages)
+    languages = list(checkpoint.card.languages or hp.family.languages)
     keys = {
         _GENERAL.NAME: source.name,
         _GENERAL.BASENAME: hp.family.architecture,
@@ -33,23 +49,17 @@ def identity_keys(
         _GENERAL.ORGANIZATION: source.repo and source.repo.partition("/")[0],
         _GENERAL.REPO_URL: source.repo and f"https://huggingface.co/{source.repo}",
         _GENERAL.LANGUAGES: languages,
-        **layout.labels(source.name, languages, holder, tensors),
+        **layout.labels(source.name, holder, tensors),
         stamps.VERSION_KEY: stamps.FORMAT_VERSION,
         stamps.SOURCE_KEY: source.repo or source.name,
         "voxgate.revision": source.revision,
         "voxgate.base_source": base and (base.repo or base.name),
         "voxgate.base_revision": base and base.revision,
     }
-    if source.repo in PUBLISHED:
+    if source.repo in PUBLISHED and source.repo.endswith(f"/{source.name}"):
         name, _, version = source.name.rpartition("-")
-        keys |= {
-            _GENERAL.NAME: name.replace("-", " "),
-            _GENERAL.VERSION: version,
-            _GENERAL.AUTHOR: "Mistral AI",
-            _GENERAL.LICENSE: "apache-2.0",
-            _GENERAL.LICENSE_NAME: "Apache License 2.0",
-            _GENERAL.LICENSE_LINK: "https://www.apache.org/licenses/LICENSE-2.0",
-        }
+        keys |= {_GENERAL.NAME: name.replace("-", " "), _GENERAL.VERSION: version, _GENERAL.AUTHOR: "Mistral AI"}
+    keys |= _card_keys(checkpoint.card)
     return {key: value for key, value in keys.items() if value is not None}
 
 

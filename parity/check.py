@@ -16,18 +16,18 @@ from voxgate.files.model_files import ModelFiles
 from voxgate.model.gates import DEFAULT_STEPS, MEL, Graph
 from voxgate.parity import coverage
 from voxgate.parity.arithmetic import Arithmetic
-from voxgate.parity.conversions import converted
+from voxgate.parity.conversions import converted, require_layout
 from voxgate.parity.engines.bundled import RUNTIME
+from voxgate.parity.engines.choosing import other_engine
 from voxgate.parity.engines.command import Command
 from voxgate.parity.engines.engine import Candidate, Engine, Job, Knob, PortFailed
 from voxgate.parity.engines.folder import DumpFolder
-from voxgate.parity.engines.llama_cpp.engine import LlamaCpp
-from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.judge import Judge
 from voxgate.parity.judging.prompt import at_another_delay, other_delay_ms
+from voxgate.parity.judging.quantisation import with_changed_tokens
 from voxgate.parity.judging.reader import Reader
 from voxgate.parity.judging.recomputing import Traces
 from voxgate.parity.judging.storage import FileStorage
@@ -44,7 +44,6 @@ from voxgate.support.devices import prepare_device
 from voxgate.support.terminal import log
 
 _LOSSY = 1e-5  # a tensor's relative error, above which the cost of its type is reported
-_ENGINES: dict[str, Engine] = {"runtime": RUNTIME, "transcribe-cpp": TranscribeCpp()}
 
 
 def check(options: Options, focus: Collection[str] = ()) -> Report:
@@ -68,9 +67,9 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
 def _engine(options: Options) -> Engine:
     if options.candidate:
         return DumpFolder(Dump(Path(options.candidate)))
-    if options.engine == "llama.cpp":
-        return LlamaCpp(options.llama_lib and Path(options.llama_lib), options.flash_attn)
-    return _ENGINES[options.engine] if options.run is None else Command(options.run, options.timeout)
+    if options.run is not None:
+        return Command(options.run, options.timeout)
+    return other_engine(options.engine, options.llama_lib, options.flash_attn) or RUNTIME
 
 
 def _model_files(options: Options, checkpoint: Checkpoint, engine: Engine) -> ModelFiles | None:
@@ -80,12 +79,7 @@ def _model_files(options: Options, checkpoint: Checkpoint, engine: Engine) -> Mo
         files = converted(checkpoint, replace(options.build, layout=options.build.layout or engine.layout))
     else:
         return None
-    if engine.layout not in (None, files.layout.name):
-        raise VoxgateError(
-            f"This port reads {engine.layout}'s layout, and {files.main.path.name} is in {files.layout.name}'s. "
-            f"Convert with --layout {engine.layout}."
-        )
-    return files
+    return require_layout(files, engine.layout)
 
 
 class _Check:
@@ -194,7 +188,7 @@ class _Check:
         traces = Traces(Trace(case), Trace(replace(case, reference=exact[0])) if exact else None)
         judge = Judge(candidate, reader, judged, declared, traces, self.options.shortcuts)
         judgement = judge.run(self.options.screen and not probe.original, selection.focus)
-        clip = conclude(probe.name, judgement, self.options.allow, findings)
+        clip = with_changed_tokens(conclude(probe.name, judgement, self.options.allow, findings), judgement.measured)
         clip = replace(clip, reference_reused=traces.stored.reused, audio_tokens=case.audio_tokens)
         return selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
 

@@ -1,4 +1,4 @@
-"""The files that a check converts for itself, kept in the cache."""
+"""The files that a check or a comparison converts for itself, kept in the cache."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,17 +6,29 @@ from pathlib import Path
 from voxgate import api, convert
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.writer import write
+from voxgate.errors import VoxgateError
 from voxgate.files.model_files import ModelFiles
 from voxgate.parity.judging.trace import environment_digest
 from voxgate.support import cache
 
 
 def converted(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
+    checkpoint = build.labelled(checkpoint)
     content = cache.digest_files(checkpoint.files.all())
     converter = cache.digest_code(Path(convert.__file__).parent)
     identity = [source and replace(source, folder=Path()) for source in (checkpoint.source, checkpoint.base)]
     choices = build.type.upper(), list(build.type_for), build.layout_for(checkpoint.hp.family)
-    key = cache.digest(environment_digest(), converter, content, identity, choices)
+    key = cache.digest(environment_digest(), converter, content, identity, checkpoint.card, choices)
     entry = cache.entry("gguf", key, lambda folder: write([api.plan_for(checkpoint, build)], folder))
     main = min(entry.glob("*.gguf"), key=lambda path: len(path.name))  # an mmproj's name is longer
     return ModelFiles.open(main)
+
+
+def require_layout(files: ModelFiles, layout: str | None) -> ModelFiles:
+    """`layout` is the port's, if it reads only one."""
+    if layout not in (None, files.layout.name):
+        raise VoxgateError(
+            f"This port reads {layout}'s layout, and {files.main.path.name} is in {files.layout.name}'s. "
+            f"Convert with --layout {layout}."
+        )
+    return files

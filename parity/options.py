@@ -16,6 +16,13 @@ from voxgate.request import Request
 ENGINES = ("runtime", "transcribe-cpp", "llama.cpp")
 
 
+def require_engine(name: str, llama_lib: Path | None, flash_attention: bool) -> None:
+    if name not in ENGINES:
+        raise VoxgateError(f"--engine takes one of {', '.join(ENGINES)}.")
+    if name != "llama.cpp" and (llama_lib or not flash_attention):
+        raise VoxgateError("--llama-lib and --no-flash-attn need --engine llama.cpp.")
+
+
 def _flags(options: "Options | Build | Request") -> Iterator[str]:
     for option in fields(options):
         value, flag = getattr(options, option.name), "--" + option.name.replace("_", "-")
@@ -61,8 +68,7 @@ class Options:
         return build.type.lower() != "auto" or bool(build.type_for or build.layout or build.unpooled)
 
     def validate(self) -> None:
-        if self.engine not in ENGINES:
-            raise VoxgateError(f"--engine takes one of {', '.join(ENGINES)}.")
+        require_engine(self.engine, self.llama_lib, self.flash_attn)
         if self.arithmetic is not None:
             Arithmetic.parse(self.arithmetic)
         if self.gguf and self.describes_a_file:
@@ -71,8 +77,6 @@ class Options:
             )
         if self.mmproj and not self.gguf:
             raise VoxgateError("--mmproj needs --gguf: the text model that it belongs to.")
-        if self.engine != "llama.cpp" and (self.llama_lib or not self.flash_attn):
-            raise VoxgateError("--llama-lib and --no-flash-attn need --engine llama.cpp.")
         if (self.candidate is not None) + (self.run is not None) + (self.engine != "runtime") > 1:
             raise VoxgateError("--engine and --run each run a port, and --candidate reads its dump. Give one of them.")
         if self.candidate and self.thorough:

@@ -120,11 +120,15 @@ def _decode(model: Model, prompt: list[int], audio: Tensor, limit: _Limit, draft
             picks = yield Step(past, tokens[-1:], audio[:0], draft())
 
 
+def token_budget(seconds: float, request: Request) -> int:
+    """More tokens than so much audio can explain."""
+    return math.ceil(_TOKENS_A_SECOND * seconds) + (_ANSWER_TOKENS if request.prompt else _SPARE_TOKENS)
+
+
 def generate(model: Model, samples: np.ndarray, request: Request, drafts: Drafts) -> Run[Transcript]:
     chunks, seconds = math.ceil(len(samples) / CHUNK_SAMPLES), len(samples) / SAMPLE_RATE
     prompt = prompt_ids(model.tokenizer, request, chunks)
-    budget = math.ceil(_TOKENS_A_SECOND * seconds) + (_ANSWER_TOKENS if request.prompt else _SPARE_TOKENS)
-    limit = _Limit(request.max_tokens, budget, model.hp.decoder.positions - len(prompt))
+    limit = _Limit(request.max_tokens, token_budget(seconds, request), model.hp.decoder.positions - len(prompt))
     tokens = yield from _decode(model, prompt, encode(model, samples), limit, drafts)
     stop = _stop_reason(tokens, limit)
     assert stop

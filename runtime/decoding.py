@@ -1,31 +1,41 @@
 """The one way to decode. A pass reads the weights once, for any number of recordings and of drafted positions."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from voxgate.runtime.model import Model, Step
 
 T = TypeVar("T")
 Run = Generator[Step, list[int], T]  # asks for one step after another, is sent its tokens, and returns a T
 Replies = dict[int, list[int] | None]  # by run; None starts it
+Advance = Callable[[Model, Sequence[Step]], list[list[int]]]
 
 
-def _verified(step: Step, picks: list[int]) -> list[int]:
+def verified(step: Step, picks: list[int]) -> list[int]:
     """The picks up to the first that the draft missed. The positions after it were fed a wrong token."""
     right = next((n for n, guess in enumerate(step.draft) if guess != picks[n]), len(step.draft))
     step.past.rewind(len(step.draft) - right)
     return picks[: right + 1]
 
 
-def advance(model: Model, steps: Sequence[Step]) -> list[list[int]]:
-    """For each step, the tokens that plain greedy decoding would have given."""
-    counts = [len(step.draft) + 1 if step.predicts else 0 for step in steps]
+def _predictions(step: Step) -> int:
+    return len(step.draft) + 1 if step.predicts else 0
+
+
+def predicting_rows(model: Model, steps: Sequence[Step]) -> Tensor:
+    """Run the decoder, and return what the head reads for each token to come."""
     hidden = model.dec(steps)
-    read = torch.cat([rows[len(rows) - count :] for rows, count in zip(hidden, counts, strict=True)])
+    return torch.cat([rows[len(rows) - _predictions(step) :] for rows, step in zip(hidden, steps, strict=True)])
+
+
+def greedily(model: Model, steps: Sequence[Step]) -> list[list[int]]:
+    """For each step, the tokens that plain greedy decoding would have given."""
+    read = predicting_rows(model, steps)
     picks = iter(model.dec.pick(read) if len(read) else ())
-    return [_verified(step, [next(picks) for _ in range(count)]) for step, count in zip(steps, counts, strict=True)]
+    return [verified(step, [next(picks) for _ in range(_predictions(step))]) for step in steps]
 
 
 def _resume(runs: Sequence[Run[T]], replies: Replies, ended: dict[int, T | Exception]) -> dict[int, Step]:
@@ -42,7 +52,7 @@ def _resume(runs: Sequence[Run[T]], replies: Replies, ended: dict[int, T | Excep
 
 
 @torch.inference_mode()
-def together(model: Model, runs: Sequence[Run[T]]) -> Iterator[T | Exception]:
+def together(model: Model, runs: Sequence[Run[T]], advance: Advance = greedily) -> Iterator[T | Exception]:
     """Each run's result or error, in order, as soon as it and those before it have ended."""
     replies: Replies = dict.fromkeys(range(len(runs)))
     ended: dict[int, T | Exception] = {}
@@ -57,8 +67,8 @@ def together(model: Model, runs: Sequence[Run[T]]) -> Iterator[T | Exception]:
             run.close()
 
 
-def alone(model: Model, run: Run[T]) -> T:
-    (result,) = together(model, [run])
+def alone(model: Model, run: Run[T], advance: Advance = greedily) -> T:
+    (result,) = together(model, [run], advance)
     if isinstance(result, Exception):
         raise result
     return result

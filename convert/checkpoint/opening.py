@@ -1,20 +1,20 @@
 """A checkpoint in any layout, checked from its headers and seen under the catalog's names."""
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from voxgate.convert.checkpoint import generation, lora, naming, source_config
+from voxgate.convert.checkpoint.card import MISTRALS, Card, read_card
 from voxgate.convert.checkpoint.tensors import SourceTensor, computed
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import row_slices
 from voxgate.model import tables
 from voxgate.model.catalog import EMBEDDING, HEAD, HF_HEAD, catalog
 from voxgate.model.hparams import Hyperparameters
-from voxgate.support.hub import ADAPTER_CONFIG, CheckpointFiles, Source
+from voxgate.support.hub import ADAPTER_CONFIG, PUBLISHED, CheckpointFiles, Source, run_folder
 from voxgate.support.settings import Settings
 from voxgate.support.terminal import log
 
@@ -27,6 +27,7 @@ class Checkpoint:
     hp: Hyperparameters
     tekken: Settings
     tensors: dict[str, SourceTensor]
+    card: Card
 
     @classmethod
     def open(cls, source: Source, adapter: Source | None = None, base: Source | None = None) -> "Checkpoint":
@@ -58,15 +59,23 @@ class Checkpoint:
             tensors = lora.apply_adapter(adapter.folder, tensors, entries)
         if hp.family.tied_head and _differ(tensors.pop(HEAD), tensors[EMBEDDING]):
             raise _untied(adapter, source)
-        return cls(adapter or source, source if adapter else None, files, hp, tekken, tensors)
+        return cls(adapter or source, source if adapter else None, files, hp, tekken, tensors, _card(adapter, source))
 
 
 def _homes(*sources: Source | None) -> Iterator[Path]:
     """Where to look for a tokenizer and frontend settings. A trainer saves them beside its checkpoints."""
     for source in filter(None, sources):
-        yield source.folder
-        if re.fullmatch(r"checkpoint-\d+", source.folder.name):
-            yield source.folder.parent
+        yield from dict.fromkeys([source.folder, run_folder(source.folder)])
+
+
+def _card(adapter: Source | None, source: Source) -> Card:
+    """An adapter keeps its model's languages unless it names others. Its licence is its own affair."""
+    card = MISTRALS if source.repo in PUBLISHED else read_card(_homes(source))
+    if not adapter:
+        return card
+    own = read_card(_homes(adapter))
+    bases = (source.repo,) if source.repo else own.base_models
+    return replace(own, base_models=bases, languages=own.languages or card.languages)
 
 
 def _find_files(source: Source, adapter: Source | None, base: Source | None) -> CheckpointFiles:

@@ -14,7 +14,7 @@ from typing import Any
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Graph, Side
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job
+from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.support.terminal import log
 
 
@@ -86,7 +86,7 @@ class BundledRuntime(Engine):
         assert job.gguf
         cap, notes, extent = job.request.max_tokens, [], _extent(job)
         if job.hp.family.streams and cap:
-            notes.append("--max-tokens was set aside: a Realtime model is compared at every position.")
+            notes.append(CAP_SET_ASIDE)
         cap = None if job.hp.family.streams else extent.pop("max_tokens", cap or DECODED_TOKENS)
         request = replace(job.request, max_tokens=cap)
         job.samples.tofile(samples := folder / ".samples")

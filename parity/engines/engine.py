@@ -15,6 +15,7 @@ from voxgate.parity.arithmetic import Arithmetic
 from voxgate.request import Request
 
 DECODED_TOKENS = 32  # of a 2507 model, unless --max-tokens says otherwise
+CAP_SET_ASIDE = "--max-tokens was set aside: a Realtime model is compared at every position."
 
 
 class Knob(StrEnum):
@@ -74,3 +75,12 @@ class Engine(Protocol):
 
     def run(self, job: Job, folder: Path) -> Candidate:
         """Run the port, with `folder` for what it writes."""
+
+
+class Transcriber(Engine, Protocol):
+    @property
+    def identity(self) -> str:
+        """Another whenever its transcripts could be others."""
+
+    def transcribe(self, job: Job, folder: Path) -> str:
+        """As its users would get it, with nothing dumped."""

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
 from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
 from voxgate.parity.arithmetic import Arithmetic, Rounding, ggml_rounding
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job
+from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.request import Request
 
 _SIDECAR_KEYS = {"name", "stage", "shape", "dtype", "layout", "min", "max", "mean", "source"}
@@ -91,33 +92,46 @@ def _context(job: Job) -> int:
     return min(audio_tokens + len(job.request.prompt.encode()) + answer + _SPARE_TOKENS, job.hp.decoder.positions)
 
 
-class TranscribeCpp(Engine):
+def _run_child(job: Job, folder: Path, environment: dict[str, str]) -> None:
+    request = job.request
+    if job.hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
+        raise VoxgateError(
+            f"Offline, transcribe.cpp always uses a delay of {_OFFLINE_DELAY_MS} ms. Add --stream for another."
+        )
+    job.samples.tofile(folder / ".samples")
+    orders = {
+        "gguf": str(job.gguf),
+        "folder": str(folder),
+        "samples": str(folder / ".samples"),
+        "threads": torch.get_num_threads(),
+        "feed": request.feed_samples if request.stream else None,
+        "delay": request.delay(job.hp),
+        "context": _context(job),
+        "run": _run_options(request),
+    }
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", f"{__name__}_worker", json.dumps(orders)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")
+
+
+class TranscribeCpp(Transcriber):
     layout = TranscribeCppLayout.name
 
+    @property
+    def identity(self) -> str:
+        return f"transcribe.cpp {version('transcribe-cpp')}"
+
     def run(self, job: Job, folder: Path) -> Candidate:
-        request = job.request
-        if job.hp.family.streams and not request.stream and request.delay_ms not in (None, _OFFLINE_DELAY_MS):
-            raise VoxgateError(
-                f"Offline, transcribe.cpp always uses a delay of {_OFFLINE_DELAY_MS} ms. Add --stream for another."
-            )
-        job.samples.tofile(folder / ".samples")
-        orders = {
-            "gguf": str(job.gguf),
-            "samples": str(folder / ".samples"),
-            "threads": torch.get_num_threads(),
-            "feed": request.feed_samples if request.stream else None,
-            "delay": request.delay(job.hp),
-            "context": _context(job),
-            "run": _run_options(request),
-        }
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", f"{__name__}_worker", json.dumps(orders)],
-            env=os.environ | {"TRANSCRIBE_DUMP_DIR": str(folder), "TRANSCRIBE_NO_REPETITION_GUARD": "1"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if done.returncode:
-            last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-            raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")
+        _run_child(job, folder, {"TRANSCRIBE_DUMP_DIR": str(folder), "TRANSCRIBE_NO_REPETITION_GUARD": "1"})
         return adapt(folder, job, ggml_rounding())
+
+    def transcribe(self, job: Job, folder: Path) -> str:
+        _run_child(job, folder, {})
+        return Dump(folder).text()

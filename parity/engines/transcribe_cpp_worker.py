@@ -1,7 +1,6 @@
 """Runs transcribe.cpp once, in a process of its own, since it reads its dump folder only at start-up."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ def _offline(session: Any, samples: Any, orders: dict[str, Any], folder: Path) -
 
 
 def main(orders: dict[str, Any]) -> None:
-    folder, samples = Path(os.environ["TRANSCRIBE_DUMP_DIR"]), np.fromfile(orders["samples"], np.float32)
+    folder, samples = Path(orders["folder"]), np.fromfile(orders["samples"], np.float32)
     session = engine.Model(orders["gguf"], backend="cpu").session(n_threads=orders["threads"], n_ctx=orders["context"])
     if orders["feed"]:
         text = _streamed(session, samples, orders["feed"], orders["delay"])

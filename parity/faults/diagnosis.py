@@ -16,7 +16,7 @@ from voxgate.parity.judging.choices import weigh
 from voxgate.parity.judging.grading import grade_all
 from voxgate.parity.judging.head import could_come_from_the_head
 from voxgate.parity.judging.measuring import Measured
-from voxgate.parity.judging.scene import Subject
+from voxgate.parity.judging.scene import Comparison, Subject
 from voxgate.parity.reference.model import IDS
 from voxgate.parity.report.result import Fault, GateResult, Status
 
@@ -71,12 +71,21 @@ class _Rounds:
             yield from (blame.inheriting(result, spoilers) for result in wrong)
         elif not all(result.error for result in results):
             yield from map(blame.failing, wrong)
-        elif (explanation := self._explain(subject, wrong)).proved:
-            yield from self._of_explained(subject, results, explanation)
         else:
-            for form in explanation.assumed.forms:
-                self.unproved.setdefault(form.fault, wrong[0])
-            yield from (self._of_unexplained(subject, result) for result in wrong)
+            yield from self._searched(subject, results, wrong)
+
+    def _searched(self, subject: Subject, results: list[GateResult], wrong: list[GateResult]) -> Iterator[Outcome]:
+        error = max(result.error.rel_l2 for result in wrong if result.error)
+        holding = (other for other in self.measured.subjects if self.measured.holds(other))
+        beside = [other for other in holding if other.gate.is_activation and other.stage.host == subject.stage.host]
+        explainer = Explainer(self.scene, subject, error, beside)
+        explanation = self._explain(explainer, subject)
+        if explanation.proved:
+            yield from self._of_explained(subject, results, explanation, explainer.compare(explanation.assumed))
+            return
+        for form in explanation.assumed.forms:
+            self.unproved.setdefault(form.fault, wrong[0])
+        yield from (self._of_unexplained(subject, result) for result in wrong)
 
     def _starts(self, subject: Subject) -> list[Assumptions]:
         """With none of the faults named so far, with each wherever it could be, and with each only where it was."""
@@ -89,11 +98,8 @@ class _Rounds:
             starts.append(plain.with_forms(*reaching))
         return list(dict.fromkeys(starts))
 
-    def _explain(self, subject: Subject, wrong: list[GateResult]) -> Explanation:
-        error = max(result.error.rel_l2 for result in wrong if result.error)
-        holding = (other for other in self.measured.subjects if self.measured.holds(other))
-        beside = [other for other in holding if other.gate.is_activation and other.stage.host == subject.stage.host]
-        explainer, starts = Explainer(self.scene, subject, error, beside), self._starts(subject)
+    def _explain(self, explainer: Explainer, subject: Subject) -> Explanation:
+        starts = self._starts(subject)
         if explanation := explainer.by_known([start for start in starts if start != self.declared]):
             return explanation
         if (subject.gate.step or 0) > self.measured.decoding.sure_steps:  # no replay on guessed tokens proves a fault
@@ -123,7 +129,9 @@ class _Rounds:
         self.known = replace(assumed, forms=tuple(self.seen_in))
         self.explained |= {gate.name: assumed for gate in subject.gates}
 
-    def _of_explained(self, subject: Subject, results: list[GateResult], explanation: Explanation) -> Iterator[Outcome]:
+    def _of_explained(
+        self, subject: Subject, results: list[GateResult], explanation: Explanation, at: Comparison
+    ) -> Iterator[Outcome]:
         assumed, segment = explanation.assumed, self.scene.segment(subject)
         conventions = tuple(sorted(assumed.conventions - self.known.conventions, key=lambda one: one.id))
         coarser = any(
@@ -131,7 +139,7 @@ class _Rounds:
         )
         is_news = bool(explanation.causes) or assumed.arithmetic != self.known.arithmetic
         self._learn(subject, explanation)
-        replayed = grade_all(self.scene, subject, self.scene.compare(subject, assumed), assumed)
+        replayed = grade_all(self.scene, subject, at, assumed)
         for result, again in zip(results, replayed, strict=True):
             if not result.wrong:
                 continue

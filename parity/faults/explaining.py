@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import combinations
 
 from voxgate.model.gates import MEL
-from voxgate.parity.arithmetic import Rounding
+from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults import evidence
 from voxgate.parity.faults.coarser import coarser_rounding
 from voxgate.parity.faults.forms import Form, KnownFault
@@ -65,6 +65,16 @@ class Explainer:
         """`beside` are the gates of the same block that hold, which a cause must leave as they are."""
         self.scene, self.subject, self._beside = scene, subject, beside
         self._error = math.inf if subject.misfit else error
+        self.compare = lru_cache(maxsize=1)(self._compare)
+
+    def _compare(self, assumed: Assumptions) -> Comparison:
+        """Imitations can only widen the limits, so what is far within the float32 floor needs none."""
+        scene, subject = self.scene, self.subject
+        if assumed.arithmetic == Arithmetic() and subject.gate.stack:
+            at = Comparison.of(subject, scene.found(subject), scene.replay(subject, [assumed.exact]))
+            if at.holds and at.error.rel_l2 < min(distances.TENSOR_FLOOR, self._error) / 5:
+                return at
+        return scene.compare(subject, assumed)
 
     def by_known(self, starts: Sequence[Assumptions]) -> Explanation | None:
         """By what earlier gates have shown."""
@@ -76,7 +86,7 @@ class Explainer:
 
     def afresh(self, starts: Sequence[Assumptions], widely: bool) -> Explanation:
         """By listed faults; failing that by a convention or coarser rounding; and last by the wider search."""
-        search = Search(self.scene, self.subject)
+        search = Search(self.scene, self.subject, starts[0])
         lead = search.best(starts)
         start, resized = lead.assumed, search.resized(lead.assumed) if self.subject.misfit else lead
         if resized.residual == math.inf:
@@ -123,7 +133,7 @@ class Explainer:
                 yield replace(assumed, conventions=assumed.conventions.union(conventions))
 
     def _holds(self, assumed: Assumptions) -> bool:
-        at = self.scene.compare(self.subject, assumed)
+        at = self.compare(assumed)
         if at.holds and self.scene.under(assumed, self.subject) is not self.scene:
             # Another pass may feed the head another input, but the head itself must be as right as ever.
             isolated = Comparison.of(self.subject, at.found, self.scene.replay(self.subject, assumed.variations))
@@ -147,6 +157,6 @@ class Explainer:
                 assumed = without
         if not causes:
             return Explanation(assumed) if self._holds(assumed) else None
-        proved = is_only_noise(self.scene.compare(self.subject, assumed), self._error)
+        proved = is_only_noise(self.compare(assumed), self._error)
         fits_the_block = proved and all(self.scene.compare(other, assumed).holds for other in self._beside)
         return Explanation(assumed, True, tuple(causes)) if fits_the_block else None

@@ -100,7 +100,7 @@ def _refitted(measured: Measured, diagnosis: Diagnosis, samples: list[Sample], f
         return form
     clearest = min(samples, key=lambda sample: estimate([sample], {form: 1}).spread).gate
     subject, assumed = measured.gates[clearest].subject, _assumed(diagnosis, clearest)
-    residuals = Search(measured.scene, subject).residuals
+    residuals = Search(measured.scene, subject, assumed).residuals
     lead = fitting.plainest(residuals, fitting.descended(residuals, assumed.with_forms(form), assumed), assumed)
     return lead.assumed.forms[-1]
 
@@ -112,7 +112,7 @@ def _unrounded(measured: Measured, diagnosis: Diagnosis) -> Diagnosis:
         assumed = explained[subject.gate.name]
         exact = tuple(form for form in assumed.forms if not form.number or form.value in form.number.usual)
         if exact != assumed.forms and not subject.misfit:
-            residuals = Search(measured.scene, subject).residuals
+            residuals = Search(measured.scene, subject, assumed).residuals
             explained[subject.gate.name] = fitting.descended(residuals, assumed, replace(assumed, forms=exact)).assumed
     return replace(diagnosis, explained=explained)
 

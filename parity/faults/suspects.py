@@ -18,10 +18,11 @@ from voxgate.parity.faults.rows import Misplaced
 from voxgate.parity.faults.structure import skipping
 from voxgate.parity.judging import distances
 from voxgate.parity.judging.assumptions import Assumptions
-from voxgate.parity.judging.scene import Scene, Subject
+from voxgate.parity.judging.scene import Scene, Subject, every
 
 RIVALS = 5
 MANY_BLOCKS = 8  # between two dumped gates
+_LARGE_WIDTH, _ROWS_OF_A_LARGE_BLOCK = 1024, 96
 _LEAST_GAIN = 0.02  # of the squared residual, for a further form to be worth a try
 
 
@@ -47,18 +48,30 @@ def misplaced(scene: Scene, subject: Subject, assumed: Assumptions) -> Misplaced
 
 
 class Search:
-    """Among the listed faults, which are few enough to try on all rows."""
+    """Among the listed faults."""
 
     rounds = 4
+    wrong_rows = 0  # that a sample of the rows should hold; 0 takes all rows, but of a block of real size
 
-    def __init__(self, scene: Scene, subject: Subject) -> None:
-        self.scene, self.subject = scene, subject
+    def __init__(self, scene: Scene, subject: Subject, start: Assumptions) -> None:
+        self.scene, self.subject, self._start = scene, subject, start
         self.rivals: list[Form] = []  # the runners-up
+
+    def _stride(self) -> int:
+        """For a sample that shows the error as all rows do."""
+        found, stack = self.scene.found(self.subject), self.subject.stage.stack
+        wanted = self.wrong_rows or (_ROWS_OF_A_LARGE_BLOCK if stack and stack.width >= _LARGE_WIDTH else 0)
+        if not wanted:
+            return evidence.stride_for(found)
+        (clean,) = self.scene.replay(self.subject, [self._start.exact])
+        errors = distances.row_errors(found, clean).square()
+        wrong_rows = int((errors.sum().square() / errors.square().sum()).nan_to_num(1))
+        stride = max(wrong_rows // wanted | 1, evidence.stride_for(found))
+        return stride if every(stride, errors).mean() > errors.mean() / 3 else 1
 
     @cached_property
     def residuals(self) -> Residuals:
-        stride = 1 if self.subject.misfit else evidence.stride_for(self.scene.found(self.subject))
-        return Residuals(self.scene, self.subject, stride)
+        return Residuals(self.scene, self.subject, 1 if self.subject.misfit else self._stride())
 
     def with_each(self, start: Assumptions, forms: Iterable[Form]) -> list[Lead]:
         usable = applicable(self.scene, self.subject, start, forms)

@@ -1,27 +1,26 @@
 """The wider search, for a gate that no listed fault explains: every number, choice, weight and move of rows."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from voxgate.model.gates import Axis, Part
-from voxgate.parity.faults import evidence, fitting
+from voxgate.parity.faults import fitting
 from voxgate.parity.faults.forms import Form, Number
 from voxgate.parity.faults.numbers import numbers, position_offset
-from voxgate.parity.faults.residuals import Lead, Residuals, energy
+from voxgate.parity.faults.residuals import Lead, energy
 from voxgate.parity.faults.rows import seam_forms
 from voxgate.parity.faults.structure import CHOICE_FORMS
 from voxgate.parity.faults.suspects import RIVALS, Search, applicable, misplaced
 from voxgate.parity.faults.tensors import Weight, weights_of, whole_block_borrowed
 from voxgate.parity.judging.assumptions import Assumptions
-from voxgate.parity.judging.distances import TENSOR_FLOOR, row_errors
-from voxgate.parity.judging.scene import Scene, Subject, every
+from voxgate.parity.judging.distances import TENSOR_FLOOR
+from voxgate.parity.judging.scene import Scene, Subject
 
 MOST_BLOCKS = 2  # between two dumped gates, since it takes some hundred replays
-_WRONG_ROWS = 48  # that a sample should hold
 _LIKELIEST_WEIGHTS = 6
 _LIKELIEST_HEADS = 3
 _NEAR_MISSES = 3
@@ -33,23 +32,12 @@ def _without_head(head: int, heads: Tensor) -> Tensor:
 
 class WideSearch(Search):
     rounds = 3
+    wrong_rows = 48
 
     def __init__(self, scene: Scene, subject: Subject, start: Assumptions) -> None:
-        super().__init__(scene, subject)
-        self._start = start
+        super().__init__(scene, subject, start)
         stages = {stage.host if not stage.stack else stage.side: stage for stage in scene.segment(subject).stages}
         self._stages = list(stages.values())  # one of each kind
-
-    @cached_property
-    def residuals(self) -> Residuals:
-        """On a sample of the rows, if that shows the error as all do."""
-        found, (clean,) = self.scene.found(self.subject), self.scene.replay(self.subject, [self._start.exact])
-        if self.subject.misfit:
-            return Residuals(self.scene, self.subject, 1)
-        errors = row_errors(found, clean).square()
-        wrong_rows = int((errors.sum().square() / errors.square().sum()).nan_to_num(1))
-        stride = max(wrong_rows // _WRONG_ROWS | 1, evidence.stride_for(found))
-        return Residuals(self.scene, self.subject, stride if every(stride, errors).mean() > errors.mean() / 3 else 1)
 
     def _fit(self, start: Assumptions, number: Number, guesses: Sequence[float] = (), effort: int = 1) -> list[Lead]:
         if not applicable(self.scene, self.subject, start, [number.at(number.right)]):

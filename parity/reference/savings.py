@@ -1,7 +1,8 @@
-"""Two ways to get the same numbers from HF's code sooner."""
+"""Three ways to get the same numbers from HF's code sooner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from voxgate.parity.reference.overrides import Overrides
 
 LARGE = 1 << 19  # weights
 _TILE = 1 << 20
+_MOST_KEPT = 1 << 23  # values in a product's input
 # A block's layers from which on, and up to which, each row depends only on itself.
 _ROWWISE_FROM = ("o_proj", "out_proj", "fc1", "gate_proj", "up_proj")
 _ROWWISE_TO = ("o_proj", "out_proj", "fc2", "down_proj")
@@ -31,6 +33,43 @@ def faster_products() -> Overrides:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     return Overrides({F.linear: linear})
+
+
+@dataclass
+class _Product:
+    x: Tensor
+    bias: Tensor | None
+    rest: tuple[Any, ...]  # a convolution's stride and padding
+    result: Tensor
+    versions: tuple[int, int]  # which torch raises at any change in place
+    hits: int = 0
+
+    def is_for(self, x: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> bool:
+        is_intact = self.versions == (self.x._version, self.result._version)
+        return is_intact and bias is self.bias and rest == self.rest and torch.equal(x, self.x)
+
+
+class EarlierProducts:
+    """Most faults leave a stage's first layers as they are, so a search meets the same products again and again."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self._kept: dict[int, list[_Product]] = {id(weight): [] for weight in weights if weight.numel() >= LARGE}
+
+    def _multiply(self, original: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any) -> Tensor:
+        kept = self._kept.get(id(weight))
+        if kept is None or x.numel() > _MOST_KEPT:
+            return original(x, weight, bias, *rest)
+        for product in kept:
+            if product.is_for(x, bias, rest):
+                product.hits += 1
+                return product.result.clone()
+        result = original(x, weight, bias, *rest)
+        most_used = sorted(kept, key=lambda product: -product.hits)[:1]
+        kept[:] = [*most_used, _Product(x, bias, rest, result, (x._version, result._version))]
+        return result
+
+    def overrides(self) -> Overrides:
+        return Overrides(dict.fromkeys((F.linear, F.conv1d), self._multiply))
 
 
 class SomeRows:

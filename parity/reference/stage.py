@@ -18,7 +18,7 @@ from voxgate.parity.reference.inner import Taps
 from voxgate.parity.reference.overrides import Overrides
 from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.rope import Rope
-from voxgate.parity.reference.savings import LARGE, SomeRows, faster_products
+from voxgate.parity.reference.savings import LARGE, EarlierProducts, SomeRows, faster_products
 from voxgate.parity.reference.weights import Loader, adapted
 
 
@@ -89,6 +89,7 @@ class Loaded:
         self.adapters = {name.removesuffix(".weight"): adapter for name, adapter in adapters if adapter}
         self._modules = dict(stage.module.named_modules())
         self._is_large = bool(stage.table) or any(tensor.numel() >= LARGE for tensor in self.tensors.values())
+        self._earlier = EarlierProducts(self.tensors.values())
 
     def _typed(self, product: Callable[..., Tensor], tensors: dict[str, Tensor]) -> dict[Any, Callable[..., Tensor]]:
         def call(original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -111,6 +112,8 @@ class Loaded:
                     undo.enter_context(_wrapped(module, wrapper))
             if self._is_large:
                 undo.enter_context(faster_products())
+            if rows and self._is_large:
+                undo.enter_context(self._earlier.overrides())
             if rows:
                 undo.enter_context(rows.applied_to(self.stage.module))
             for patch in patches:

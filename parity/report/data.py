@@ -53,7 +53,12 @@ def as_json(report: Report) -> str:
         "voxgate": __version__,
         "gates": list(map(_gate, report.gates)),
         "clips": [
-            {"audio": clip.audio, "reference_reused": clip.reference_reused, "gates": list(map(_gate, clip.gates))}
+            {
+                "audio": clip.audio,
+                "reference_reused": clip.reference_reused,
+                "changed_tokens": list(map(asdict, clip.changed_tokens)),
+                "gates": list(map(_gate, clip.gates)),
+            }
             for clip in report.clips
         ],
     }

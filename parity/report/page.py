@@ -68,11 +68,16 @@ def _heat(result: GateResult) -> dict[str, Any]:
     return {"gate": result, "cells": cells, "width": len(grid), "height": len(grid[0]), "peak": peak}
 
 
-def as_html(report: Report) -> str:
+def rendered(template: Path, **values: object) -> str:
+    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    template = environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
+    return printable(environment.get_template(template.name).render(values))
+
+
+def as_html(report: Report) -> str:
     heats = [_heat(result) for result in _faulty_results(report)[:_HEAT_MAPS]]
     views = {"chart": _chart(report), "heats": heats, "width": _WIDTH, "height": _HEIGHT}
-    return printable(template.render(report=report, summary=summary, legend=text.LEGEND.replace("`", ""), **views))
+    legend = text.LEGEND.replace("`", "")
+    return rendered(Path(__file__).with_suffix(".html"), report=report, summary=summary, legend=legend, **views)

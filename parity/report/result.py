@@ -121,6 +121,15 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class ChangedToken:
+    """A step at which the reference chooses another token on the file's weights than on the checkpoint's."""
+
+    step: int
+    from_checkpoint: str
+    from_file: str
+
+
+@dataclass(frozen=True)
 class ClipResult:
     audio: str
     gates: tuple[GateResult, ...]
@@ -129,6 +138,8 @@ class ClipResult:
     screened: dict[str, Screened] = field(default_factory=dict)
     reference_reused: bool = False
     audio_tokens: int = 0
+    steps: int = 0  # at which the file's weights were held against the checkpoint's
+    changed_tokens: tuple[ChangedToken, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from voxgate.errors import some
-from voxgate.parity.report.result import Blame, Distance, Fault, GateResult, Report, Screened, Status, Verdict
+from voxgate.parity.report.result import (
+    Blame,
+    Distance,
+    Fault,
+    GateResult,
+    LogitAgreement,
+    Report,
+    Screened,
+    Status,
+    Verdict,
+)
 
+DIFFERS = "differs"
 _FINDINGS_SHOWN = 8
 
 
@@ -69,6 +80,16 @@ def _of_the_file(report: Report) -> Iterator[str]:
         yield f"`voxgate verify --source` lists all {len(report.findings)} of the file's faults."
 
 
+def _changed_tokens(report: Report) -> Iterator[str]:
+    if changed := [(clip.audio, token) for clip in report.clips for token in clip.changed_tokens]:
+        (audio, first), steps = changed[0], sum(clip.steps for clip in report.clips)
+        yield (
+            f"The file's types change {len(changed)} of {steps} tokens: on {audio}, token {first.step} is "
+            f"{first.from_file!r} where the checkpoint gives {first.from_checkpoint!r}. That is no fault of the port, "
+            "and is not judged here. `voxgate compare` shows what it does to the words."
+        )
+
+
 def explanation(report: Report) -> Iterator[str]:
     """Why it did not pass, and what to do; or how much a pass is worth."""
     if report.error:
@@ -84,6 +105,7 @@ def explanation(report: Report) -> Iterator[str]:
         ]
         limit = " The widest limit is {:.1e}, at {}, on {}.".format(*max(limits)) if limits else ""
         yield f"Judged as {report.arithmetic} arithmetic ({report.arithmetic_origin}).{limit}"
+    yield from _changed_tokens(report)
 
 
 def accepted(report: Report) -> Iterator[str]:
@@ -105,10 +127,10 @@ def remarks(report: Report) -> Iterator[str]:
         unsure = f" Cannot tell at this precision: {', '.join(open_questions)}." if open_questions else ""
         yield f"Screening ruled out {ruled_out} known faults.{unsure}"
     if costs := [result.quantised_logits for clip in report.clips for result in clip.gates if result.quantised_logits]:
-        divergence, same = sum(cost.kl_divergence for cost in costs) / len(costs), sum(cost.same_top1 for cost in costs)
+        divergence = sum(cost.kl_divergence for cost in costs) / len(costs)
         yield (
-            f"The file's types, which are not judged, cost a mean KL divergence of {divergence:.1e} and keep the top "
-            f"token at {same} of {len(costs)} steps. Its worst tensor is off by {report.conversion_error:.1e}."
+            f"The file's types, which are not judged, cost a mean KL divergence of {divergence:.1e} over "
+            f"{len(costs)} steps. Its worst tensor is off by {report.conversion_error:.1e}."
         )
     yield from report.notes
     if report.clips and all(clip.reference_reused for clip in report.clips):
@@ -120,6 +142,11 @@ def _figure(value: Distance | float | None) -> str:
     return "" if value is None else f"{value:.1e}" if value else "0"
 
 
+def _agreement(whose: str, logits: LogitAgreement | None) -> dict[str, str]:
+    divergence, top = (_figure(logits.kl_divergence), "same" if logits.same_top1 else DIFFERS) if logits else ("", "")
+    return {f"{whose} KL": divergence, f"{whose} top-1": top}
+
+
 def _cells(result: GateResult, numbers: list[str]) -> dict[str, str]:
     return {
         "gate": result.name,
@@ -129,9 +156,9 @@ def _cells(result: GateResult, numbers: list[str]) -> dict[str, str]:
         "worst row": _figure(result.error and result.error.worst_row),
         "row limit": _figure(result.row_limit),
         "accumulated": _figure(result.accumulated),
+        **_agreement("port", result.logits),
         "quantisation": _figure(result.quantisation),
-        "KL": _figure(result.logits.kl_divergence) if result.logits else "",
-        "top-1": ("same" if result.logits.same_top1 else "differs") if result.logits else "",
+        **_agreement("file", result.quantised_logits),
     }
 
 

@@ -18,7 +18,9 @@ _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "
 LEGEND = (
     "Errors are relative L2. `accumulated` is from the audio. `error` is judged: it is recomputed from the port's own "
     "previous gate, unless the accumulated one is already well under the limit. "
-    f"A limit is {MARGIN} times the error of imitated rounding, or the float32 floor."
+    f"A limit is {MARGIN} times the error of imitated rounding, or the float32 floor. "
+    "`port` columns hold the port against the file's own weights; `quantisation` and `file` columns hold those "
+    "against the checkpoint's."
 )
 _FOLDING = " A run of gates shows its worst; --verbose lists them all."
 _SHORTEST_FOLD = 3
@@ -43,12 +45,14 @@ def _folded(report: Report, rows: list[Row]) -> Iterator[Row]:
             yield from run
             continue
         result, cells = max(run, key=lambda row: row[0].severity)
+        columns = zip(cells, *(other for _, other in run), strict=True)
+        cells = [summary.DIFFERS if summary.DIFFERS in column else column[0] for column in columns]
         last = re.findall(r"\d+", run[-1][0].name)[0]
         yield result, [re.sub(r"\d+", rf"\g<0>-{last}", run[0][0].name), *cells[1:]]
 
 
 def show(report: Report, verbose: bool = False) -> None:
-    console = Console(highlight=False, soft_wrap=True, width=140)  # never cut a figure to fit
+    console = Console(highlight=False, soft_wrap=True, width=160)  # never cut a figure to fit
     with console.capture() as shown:
         _print(console, report, verbose)
     write(shown.get(), sys.stdout)
@@ -72,14 +76,14 @@ def _print(console: Console, report: Report, verbose: bool) -> None:
         console.print(Text(f"Reproduce: {one_line(report.command)}"))
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text))
 
 
 def markdown(report: Report) -> str:
-    lines = [f"### {_inert(summary.headline(report))}", "", f"Checked {_inert(summary.title(report))}.", ""]
-    lines += [f"{_inert(line)}\n" for line in summary.explanation(report)]
-    lines += [f"- {_inert(line)}" for line in summary.remarks(report)]
+    lines = [f"### {inert(summary.headline(report))}", "", f"Checked {inert(summary.title(report))}.", ""]
+    lines += [f"{inert(line)}\n" for line in summary.explanation(report)]
+    lines += [f"- {inert(line)}" for line in summary.remarks(report)]
     headings, rows = summary.table(report)
     if rows:
         grid = [headings, ["---"] * len(headings), *(cells for _, cells in rows)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from voxgate.convert import writer
+from voxgate.convert.checkpoint.card import language_codes
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.plan import Plan
 from voxgate.convert.verify import Verification, verify_files
@@ -33,6 +34,24 @@ class Build:
     base: str | None = None
     layout: str | None = None  # by default transcribe.cpp's, or llama.cpp's if unpooled
     unpooled: bool = False
+    name: str | None = None  # these three in place of what the source and its model card say
+    license: str | None = None
+    languages: str | None = None  # as in "nb,nn"
+
+    def labelled(self, checkpoint: Checkpoint) -> Checkpoint:
+        source, card = checkpoint.source, checkpoint.card
+        if self.name is not None:
+            if not self.name.strip(". ") or "/" in self.name:
+                raise VoxgateError("--name becomes part of the file's name, so it cannot be empty or hold a slash.")
+            source = replace(source, name=self.name)
+        if self.license is not None:
+            card = replace(card, license=self.license or None, license_name=None, license_link=None)
+        if self.languages is not None:
+            words = self.languages.replace(",", " ").split()
+            if not words or not all(language_codes([word]) for word in words):
+                raise VoxgateError(f"--languages takes codes, as in en,no; not {self.languages!r}.")
+            card = replace(card, languages=language_codes(words))
+        return replace(checkpoint, source=source, card=card)
 
     def layout_for(self, family: Family) -> Layout:
         if self.layout == LlamaCppLayout.name or (self.unpooled and not self.layout):
@@ -76,7 +95,7 @@ def open_checkpoint(source: str | Path, build: Build | None = None, need: Need =
 
 
 def plan_for(checkpoint: Checkpoint, build: Build) -> Plan:
-    return Plan.make(checkpoint, build.type, build.type_for, build.layout_for(checkpoint.hp.family))
+    return Plan.make(build.labelled(checkpoint), build.type, build.type_for, build.layout_for(checkpoint.hp.family))
 
 
 def plan(source: str | Path, build: Build | None = None) -> Plan:

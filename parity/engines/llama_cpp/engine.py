@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,10 +15,14 @@ from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
 from voxgate.model.gates import Graph
+from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.parity.arithmetic import Arithmetic, ggml_rounding
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job
+from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.parity.engines.llama_cpp.builds import find_build
 from voxgate.parity.engines.llama_cpp.orders import Orders
+from voxgate.request import Request
+from voxgate.runtime.chunked import token_budget
+from voxgate.support import cache
 
 _LINES_SHOWN = 3
 
@@ -31,26 +36,33 @@ def _failure(done: subprocess.CompletedProcess[str]) -> str:
     return " ".join(line.rstrip(".") + "." for line in shown)
 
 
-class LlamaCpp(Engine):
+class LlamaCpp(Transcriber):
     layout = LlamaCppLayout.name
 
     def __init__(self, folder: Path | None, flash_attention: bool) -> None:
-        self._build, self._flash_attention = find_build(folder), flash_attention
+        self._folder, self._flash_attention = find_build(folder).library.parent, flash_attention
 
-    def run(self, job: Job, folder: Path) -> Candidate:
-        streams = job.hp.family.streams
-        cap = None if streams else job.request.max_tokens or DECODED_TOKENS
-        request = replace(job.request, stream=streams, max_tokens=cap)  # it has no other way to run Realtime
+    @cached_property
+    def identity(self) -> str:
+        found = (path for name in ("mtmd", "llama", "ggml") for path in self._folder.glob(f"lib{name}*"))
+        return cache.digest(cache.digest_files(sorted({path.resolve() for path in found})), self._flash_attention)
+
+    def _run_child(self, job: Job, folder: Path, gates: list[str], most_tokens: int) -> Request:
+        """Returns the request as it was run."""
+        streams = job.hp.family.streams  # it has no other way to run Realtime
+        request = replace(
+            job.request, stream=streams, max_tokens=None if streams else job.request.max_tokens or most_tokens
+        )
         job.samples.tofile(samples := folder / ".samples")
         orders = Orders(
-            llama_lib=str(self._build.library.parent),
+            llama_lib=str(self._folder),
             gguf=str(job.gguf),
             mmproj=str(job.mmproj),
             samples=str(samples),
             folder=str(folder),
             request=request,
             steps=list(job.steps),
-            gates=[*Graph(job.hp).names, *(gate.name for gate in job.gates if gate.part)],
+            gates=gates,
             threads=torch.get_num_threads(),
             flash_attention=self._flash_attention,
         )
@@ -62,11 +74,18 @@ class LlamaCpp(Engine):
             errors="replace",
         )
         if done.returncode:
-            raise VoxgateError(f"The llama.cpp in {orders.llama_lib} could not run {job.gguf}. {_failure(done)}")
-        notes = [
-            f"llama.cpp ran from {orders.llama_lib}, with flash attention {'on' if orders.flash_attention else 'off'}."
-        ]
-        if streams and job.request.max_tokens:
-            notes.append("--max-tokens was set aside: a Realtime model is compared at every position.")
+            raise VoxgateError(f"The llama.cpp in {self._folder} could not run {job.gguf}. {_failure(done)}")
+        return request
+
+    def run(self, job: Job, folder: Path) -> Candidate:
+        gates = [*Graph(job.hp).names, *(gate.name for gate in job.gates if gate.part)]
+        request = self._run_child(job, folder, gates, DECODED_TOKENS)
+        notes = [f"llama.cpp ran from {self._folder}, with flash attention {'on' if self._flash_attention else 'off'}."]
+        if job.hp.family.streams and job.request.max_tokens:
+            notes.append(CAP_SET_ASIDE)
         arithmetic = Arithmetic(ggml_rounding(), ggml_rounding())
         return Candidate(Dump(folder), request, arithmetic, "llama.cpp's own", tuple(notes))
+
+    def transcribe(self, job: Job, folder: Path) -> str:
+        self._run_child(job, folder, [], token_budget(len(job.samples) / SAMPLE_RATE, job.request))
+        return Dump(folder).text()

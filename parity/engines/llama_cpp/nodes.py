@@ -83,7 +83,7 @@ class NodeTap:
         return bool(wanted) or not ask
 
     def _on_audio_node(self, node: Any, ask: bool, _: Any) -> bool:
-        if ask and self._name(node.src[1]) == "inp_raw" and self._operation(node) == "IM2COL":
+        if ask and self._wanted and self._name(node.src[1]) == "inp_raw" and self._operation(node) == "IM2COL":
             self.flush()  # the graph begins again
             mel = self._library.values(node.src[1]).reshape(self._hp.mels, -1).T
             self._held[MEL] = mel[_CONTEXT_FRAMES:] if self._hp.family.streams else mel

@@ -102,7 +102,7 @@ class Session:
         batch.n_tokens = count
         for row in range(count):
             batch.pos[row], batch.n_seq_id[row], batch.seq_id[row][0] = self._position + row, 1, 0
-            batch.logits[row] = 1  # or the last block would skip the row
+            batch.logits[row] = bool(self._orders.gates) or row == count - 1  # the last block skips any other row
         self.succeeded(self.c.llama_decode(self._context, batch) == 0, "decode")
         self.c.llama_batch_free(batch)
         self._position += count

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxgate.cli.options import PATH, TYPES_HELP, build_options, mmproj_option, say, source_options
+from voxgate.cli.options import PATH, TYPES_HELP, build_options, label_options, mmproj_option, say, source_options
 from voxgate.support.terminal import write
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def _show_plan(plan: "Plan", output: str | None) -> None:
 @click.option("-o", "--output", metavar="FILE", help="A file or a folder.  [default: <Model-Name>-<TYPE>.gguf]")
 @click.option("--type", "types", multiple=True, default=["auto"], metavar="TYPE", help=f"{TYPES_HELP} Repeatable.")
 @build_options
+@label_options
 @click.option("--dry-run", is_flag=True, help="Print the plan and the exact size, and write nothing.")
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
 def convert(source: str, output: str | None, types: tuple[str, ...], dry_run: bool, force: bool, **build: Any) -> None:

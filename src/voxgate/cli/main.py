@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from voxgate import __version__
-from voxgate.cli import files, parity, transcribe
+from voxgate.cli import compare, files, parity, transcribe
 from voxgate.errors import could_not_run
 from voxgate.support.process import tune
 from voxgate.support.terminal import log, one_line, write
@@ -28,6 +28,7 @@ def voxgate() -> None:
 
 for command in (
     files.convert,
+    compare.compare,
     transcribe.transcribe,
     parity.check,
     parity.reference,

@@ -44,8 +44,28 @@ build_options = _together(
     click.option("--unpooled", is_flag=True, help="2507: write llama.cpp's files so that it does not pool the audio."),
     source_options,
 )
+label_options = _together(
+    click.option("--name", metavar="NAME", help="The model's name.  [default: its repo's or its folder's]"),
+    click.option("--license", metavar="ID", help="Such as apache-2.0.  [default: the model card's]"),
+    click.option("--languages", metavar="XX,YY", help="[default: the model card's, or else Voxtral's own]"),
+)
 mmproj_option = click.option(
     "--mmproj", type=PATH, metavar="FILE", help="Of a llama.cpp text model.  [default: the one beside it that fits]"
+)
+engine_options = _together(
+    click.option(
+        "--engine",
+        type=click.Choice(["runtime", "transcribe-cpp", "llama.cpp"]),
+        default="runtime",
+        help="The port to run.",
+    ),
+    click.option(
+        "--llama-lib",
+        type=PATH,
+        metavar="DIR",
+        help="Your build of llama.cpp.  [default: that of llama-mtmd-cli on PATH, or llama-cpp-python's]",
+    ),
+    click.option("--flash-attn/--no-flash-attn", default=True, help="For llama.cpp, whose own default is to use it."),
 )
 inner_option = click.option(
     "--inner", multiple=True, metavar="PATTERN", help="Add these inner gates, such as enc.block.3. Repeatable."

@@ -10,6 +10,7 @@ from voxgate.cli.options import (
     PATH,
     TYPES_HELP,
     build_options,
+    engine_options,
     inner_option,
     mmproj_option,
     request_options,
@@ -29,19 +30,7 @@ from voxgate.request import Request
 @build_options
 @click.option("--audio", type=PATH, multiple=True, metavar="FILE", help="Repeatable.  [default: the two probe clips]")
 @request_options
-@click.option(
-    "--engine",
-    type=click.Choice(["runtime", "transcribe-cpp", "llama.cpp"]),
-    default="runtime",
-    help="The port to run.",
-)
-@click.option(
-    "--llama-lib",
-    type=PATH,
-    metavar="DIR",
-    help="Your build of llama.cpp.  [default: that of llama-mtmd-cli on PATH, or llama-cpp-python's]",
-)
-@click.option("--flash-attn/--no-flash-attn", default=True, help="For llama.cpp, whose own default is to use it.")
+@engine_options
 @click.option(
     "--run",
     metavar="COMMAND",
@@ -86,9 +75,9 @@ def check(verbose: bool, **given: Any) -> int:
     options.prepare()
     from voxgate.parity.check import check
     from voxgate.parity.report import text
-    from voxgate.parity.report.files import ReportFiles
+    from voxgate.parity.report.files import FORMATS, ReportFiles
 
-    files = ReportFiles(paths, options.inputs())
+    files = ReportFiles(FORMATS, paths, options.inputs())
     # Fail before the long run, and leave no earlier verdict behind if it is killed.
     files.write(replace(options.report(), error="The check did not finish."), streams_too=False)
     try:

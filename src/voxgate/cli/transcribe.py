@@ -1,23 +1,20 @@
 """transcribe."""
 
-import json
 import sys
 import time
-from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxgate.cli.options import PATH, POSITIVE, inner_option, mmproj_option, request_options
+from voxgate.cli.options import PATH, POSITIVE, inner_option, mmproj_option, request_options, say
 from voxgate.errors import VoxgateError, could_not_run
 from voxgate.request import Request
 from voxgate.support.terminal import log, one_line, printable, write
 
 if TYPE_CHECKING:
     from voxgate.runtime import Transcript
-
-_JSON_FIELDS = ("text", "tokens", "stop_reason", "seconds", "warnings")
 
 
 def _show(text: str) -> None:
@@ -39,19 +36,6 @@ class _LiveLine:
             self.started = True
 
 
-def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
-    from voxgate.runtime.text.subtitles import subtitles
-
-    if form == "text":
-        return label + transcript.text
-    if form != "json":
-        return subtitles(transcript.words or [], form)
-    fields = {"file": file} | {name: getattr(transcript, name) for name in _JSON_FIELDS}
-    if transcript.words is not None:
-        fields["words"] = [asdict(word) | {"text": word.text.strip()} for word in transcript.words]
-    return json.dumps(fields)
-
-
 @click.command()
 @click.argument("gguf", type=PATH)
 @click.argument("audio", nargs=-1, required=True)
@@ -63,15 +47,32 @@ def _render(transcript: "Transcript", file: str, form: str, label: str) -> str:
 @click.option("--raw-pcm", is_flag=True, help="The audio has no header: 16-bit little-endian, mono, 16 kHz.")
 @click.option("--track", type=POSITIVE, metavar="N", help="The audio track, from 1.  [default: the file's own]")
 @click.option("--channel", type=POSITIVE, metavar="N", help="Hear one channel, from 1.  [default: their mix]")
-def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None, **given: Any) -> int:
-    """Run a GGUF file on audio or video files, or on stdin for -."""
+@click.option("--output-dir", type=PATH, metavar="DIR", help="Write one file for each recording there.")
+@click.option("--skip-existing", is_flag=True, help="Pass over the recordings that have one already.")
+def transcribe(
+    gguf: Path,
+    audio: tuple[str, ...],
+    form: str,
+    dump: Path | None,
+    output_dir: Path | None,
+    skip_existing: bool,
+    **given: Any,
+) -> int:
+    """Run a GGUF file on audio or video files, on folders of them, or on stdin for -."""
     from voxgate import runtime
     from voxgate.audio import open_audio
+    from voxgate.audio.folders import find_recordings
+    from voxgate.cli.transcripts import render, to_write
+    from voxgate.support.outputs import replacing
 
-    if len(audio) > 1 and (dump or form in ("srt", "vtt")):
-        raise click.UsageError("--dump, srt and vtt take one recording at a time.")
+    if skip_existing and not output_dir:
+        raise click.UsageError("--skip-existing needs --output-dir.")
     if (inner := given.pop("inner")) and not dump:
         raise click.UsageError("--inner adds gates to a dump, so it needs --dump.")
+    outputs = to_write(find_recordings(audio), output_dir, form, skip_existing) if output_dir else {}
+    files = [str(recording.path) for recording in outputs.values()] if output_dir else _files(audio)
+    if len(files) > 1 and (dump or (form in ("srt", "vtt") and not output_dir)):
+        raise click.UsageError("--dump takes one recording at a time, and so do srt and vtt without --output-dir.")
     reading = {name: given.pop(name) for name in ("raw_pcm", "track", "channel")}
     mmproj, request = given.pop("mmproj"), Request(**given)
     model = runtime.load(gguf, request.device, mmproj)
@@ -79,33 +80,48 @@ def transcribe(gguf: Path, audio: tuple[str, ...], form: str, dump: Path | None,
     if form in ("srt", "vtt") and not model.hp.family.streams:
         raise VoxgateError("A 2507 model has no timestamps. Use --format text or json, or a Realtime model.")
     started, status, heard = time.monotonic(), 0, []
-    lines = [_LiveLine(f"{one_line(file)}: " if len(audio) > 1 else "") for file in audio]
+    lines = [_LiveLine(f"{one_line(file)}: " if len(files) > 1 and form == "text" else "") for file in files]
 
     def singly(file: str, line: _LiveLine) -> "Transcript | VoxgateError":
-        on_text = line.add if request.stream and form == "text" else None
+        on_text = line.add if request.stream and form == "text" and not output_dir else None
         try:
             with open_audio(file, **reading) as opened:
                 return runtime.transcribe(model, opened, request, on_text=on_text, dump=dump, dump_inner=inner)
         except Exception as error:
-            if len(audio) == 1:
+            if len(files) == 1:
                 raise
             return error if isinstance(error, VoxgateError) else VoxgateError(f"{file}: {could_not_run(error)}")
 
-    batched = len(audio) > 1 and not request.stream
-    results = runtime.transcribe_many(model, audio, request, **reading) if batched else map(singly, audio, lines)
-    for file, line, result in zip(audio, lines, results, strict=True):
+    batched = len(files) > 1 and not request.stream
+    results = runtime.transcribe_many(model, files, request, **reading) if batched else map(singly, files, lines)
+    for file, line, output, result in zip_longest(files, lines, outputs, results):
         if isinstance(result, VoxgateError):
             _show("\n" * line.started)
             log.error("Error: %s", result)
             status = 2
             continue
-        _show("\n" if line.started else _render(result, file, form, line.label) + "\n")
+        if output:
+            with replacing(output) as partial:
+                partial.write_text(render(result, file, form) + "\n", encoding="utf-8")
+            say(output)
+        else:
+            _show("\n" if line.started else line.label + render(result, file, form) + "\n")
         for warning in result.warnings:
             log.warning("%s: %s", file, warning)
         heard.append((result.seconds, len(result.tokens)))
     if heard:
         _log_speed(heard, time.monotonic() - started)
     return status
+
+
+def _files(audio: tuple[str, ...]) -> list[str]:
+    """A file keeps the spelling that it was given in."""
+    from voxgate.audio.folders import find_recordings
+
+    within = (
+        [str(found.path) for found in find_recordings([name])] if Path(name).is_dir() else [name] for name in audio
+    )
+    return [file for files in within for file in files]
 
 
 def _log_speed(heard: list[tuple[float, int]], elapsed: float) -> None:

@@ -1,5 +1,6 @@
 """A cache keyed by content, safe to share between processes and to delete between runs."""
 
+import hashlib
 import os
 import shutil
 import time
@@ -39,6 +40,12 @@ def digest_files(paths: Iterable[Path]) -> str:
     return hasher.hexdigest()
 
 
+def digest_content(path: Path) -> str:
+    """The same under any name."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
 @cache
 def digest_code(*folders: Path) -> str:
     """A digest of the shared modules and these folders: between releases, a version number would not change."""
@@ -62,6 +69,15 @@ def _is_whole(folder: Path) -> bool:
         return (folder / _SEAL).read_bytes() == _content(folder)
     except OSError:
         return False
+
+
+def find(kind: str, key: str) -> Path | None:
+    """The folder for `key`, if it has been built and is unchanged."""
+    folder = root() / kind / key
+    if not _is_whole(folder):
+        return None
+    (folder / _SEAL).touch()
+    return folder
 
 
 def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:

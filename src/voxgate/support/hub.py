@@ -18,7 +18,7 @@ PUBLISHED = {
 MODEL_NAMES = {repo.partition("/")[2].lower(): repo for repo in PUBLISHED}
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG, MODEL_CARD = "generation_config.json", "README.md"
 
 _INDEX, _CONSOLIDATED = "model.safetensors.index.json", "consolidated.safetensors"
 _SETTINGS = [
@@ -27,6 +27,7 @@ _SETTINGS = [
     "processor_config.json",
     "tekken.json",
     GENERATION_CONFIG,
+    MODEL_CARD,
     ADAPTER_CONFIG,
 ]
 _HF_WEIGHTS = ["model*.safetensors", _INDEX, ADAPTER_WEIGHTS]
@@ -69,12 +70,21 @@ class CheckpointFiles:
         return [self.config, *self.weights, self.tekken, *filter(None, [self.frontend]), *adapter]
 
 
+def is_repo_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
+
+
+def run_folder(folder: Path) -> Path:
+    """A trainer saves each `checkpoint-N` inside its run's folder."""
+    return folder.parent if re.fullmatch(r"checkpoint-\d+", folder.name) and folder.parent.name else folder
+
+
 def _local(folder: Path) -> Source:
     folder = folder.resolve()
     cached = re.fullmatch(r"models--(.+?)--(.+)", folder.parent.parent.name)
     if cached and folder.parent.name == "snapshots":
         return Source(folder, cached[2], f"{cached[1]}/{cached[2]}", folder.name)
-    return Source(folder, folder.name)
+    return Source(folder, run_folder(folder).name)
 
 
 def locate(source: str, need: Need = Need.WEIGHTS) -> Source:
@@ -85,7 +95,7 @@ def locate(source: str, need: Need = Need.WEIGHTS) -> Source:
         raise VoxgateError(f"{source} is a file. Give the folder that holds the checkpoint.")
     repo, _, revision = source.partition("@")
     repo = MODEL_NAMES.get(repo.lower(), repo)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
+    if not is_repo_id(repo):
         raise VoxgateError(
             f"{source} is not a folder, a hub repo id (owner/name), a fixture, or one of {', '.join(MODEL_NAMES)}."
         )

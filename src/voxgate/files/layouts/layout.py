@@ -59,9 +59,7 @@ class Layout(ABC):
         """Those that decide what the model computes."""
 
     @abstractmethod
-    def labels(
-        self, name: str, languages: list[str], holder: Holder, tensors: Mapping[str, TensorInfo]
-    ) -> dict[str, Any]:
+    def labels(self, name: str, holder: Holder, tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
         """The other keys that the engine's tools read."""
 
     @abstractmethod

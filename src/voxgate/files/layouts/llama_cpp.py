@@ -90,9 +90,7 @@ class LlamaCppLayout(Layout):
             return keys.text_keys(hp)
         return {Keys.Clip.PROJECTOR_TYPE: self.projector, **keys.audio_keys(hp)}
 
-    def labels(
-        self, name: str, languages: list[str], holder: Holder, tensors: Mapping[str, TensorInfo]
-    ) -> dict[str, Any]:
+    def labels(self, name: str, holder: Holder, tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
         template = _UNPOOLED_TEMPLATE if self.unpooled else _TEMPLATE
         return {
             Keys.General.TYPE: constants.GGUFType.MODEL if holder is Holder.MAIN else constants.GGUFType.MMPROJ,

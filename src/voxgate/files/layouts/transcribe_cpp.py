@@ -37,15 +37,13 @@ class TranscribeCppLayout(Layout):
     def model_keys(self, hp: Hyperparameters, holder: Holder) -> dict[str, Any]:
         return to_keys(hp)
 
-    def labels(
-        self, name: str, languages: list[str], holder: Holder, tensors: Mapping[str, TensorInfo]
-    ) -> dict[str, Any]:
+    def labels(self, name: str, holder: Holder, tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
         return {
             "stt.variant": name.lower(),
             "stt.capability.lang_detect": True,
             "stt.capability.translate": self.family.translates,
             "stt.capability.streaming": self.family.streams or None,
-            "stt.translation.target_languages": languages if self.family.translates else None,
+            "stt.translation.target_languages": list(self.family.languages) if self.family.translates else None,
         }
 
     def hyperparameters(self, files: Mapping[Holder, GgufFile]) -> Hyperparameters:

@@ -1,0 +1,70 @@
+"""The files of a comparison: the source with nothing rounded, and each candidate."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from voxgate import api
+from voxgate.convert.checkpoint.opening import Checkpoint
+from voxgate.errors import VoxgateError, some
+from voxgate.files.gguf_file import Keys
+from voxgate.files.model_files import ModelFiles, main_files
+from voxgate.model.catalog import catalog
+from voxgate.parity.conversions import converted, require_layout
+from voxgate.parity.quality.options import CompareOptions
+from voxgate.parity.quality.result import Identity
+from voxgate.parity.quality.tasks import Content
+from voxgate.support import cache
+
+
+def exact_source(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
+    """In the checkpoint's own types, but for merged weights, whose update can be smaller than BF16's last digit."""
+    entries = (entry for entry in catalog(checkpoint.hp) if entry.role.is_matrix)
+    merged = [entry.name for entry in entries if "LoRA" in checkpoint.tensors[entry.name].transform]
+    # A block's ffn.gate and ffn.up must have one type.
+    patterns = (name.replace(".ffn.gate.", ".ffn.[gu]*.").replace(".ffn.up.", ".ffn.[gu]*.") for name in merged)
+    exact = [f"{pattern}=f32" for pattern in dict.fromkeys(patterns)]
+    return converted(checkpoint, replace(build, type="auto", type_for=exact, layout=None, unpooled=False))
+
+
+def _require_comparable(files: ModelFiles, source: ModelFiles) -> None:
+    hp, path = files.hyperparameters(), files.main.path
+    if faults := [finding.message for finding in files.structure_findings(hp)]:
+        raise VoxgateError(f"{path} cannot be run: {some(faults)}. Convert it again.")
+    own, wanted = (list(model.main.keys[Keys.Tokenizer.LIST]) for model in (files, source))
+    if hp.family != source.layout.family or own != wanted:
+        raise VoxgateError(
+            f"{path} is of another family or vocabulary than the source, so its steps cannot be compared."
+        )
+
+
+def candidates(
+    options: CompareOptions, checkpoint: Checkpoint, source: ModelFiles, layout: str | None
+) -> Iterator[ModelFiles]:
+    """`layout` is the engine's, if it reads only one."""
+    for path in main_files(list(map(Path, options.ggufs)), options.mmproj):
+        files = require_layout(ModelFiles.open(path, options.mmproj), layout)
+        _require_comparable(files, source)
+        yield files
+    for kind in dict.fromkeys(kind.upper() for kind in options.types):
+        build = replace(options.build, type=kind, layout=options.build.layout or layout)
+        yield require_layout(converted(checkpoint, build), layout)
+
+
+def content_of(files: ModelFiles) -> Content:
+    return Content.of(*(file.path for file in files.files.values()))
+
+
+def identities(content: Content) -> list[Identity]:
+    """SHA-256 takes several times as long as the content's own digest, so it is cached under that."""
+
+    def write(folder: Path) -> None:
+        for n, path in enumerate(content.paths):
+            with path.open("rb") as file:
+                (folder / str(n)).write_text(hashlib.file_digest(file, "sha256").hexdigest())
+
+    folder = cache.entry("sha256", content.digest, write)
+    return [
+        Identity(path.name, path.stat().st_size, (folder / str(n)).read_text()) for n, path in enumerate(content.paths)
+    ]

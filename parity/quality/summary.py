@@ -1,0 +1,130 @@
+"""What every view of a comparison says: its sentences, and its table."""
+
+from collections.abc import Iterator
+
+from voxgate.errors import some
+from voxgate.parity.quality.result import Comparison, FileResult, Interval
+
+_FEWEST_CLIPS, _FEWEST_WORDS = 20, 300  # under which an interval is itself a guess
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def title(found: Comparison) -> str:
+    audio = f"{_counted(found.clips, 'clip')} ({_duration(found.seconds)}, {_counted(found.words, 'word')})"
+    return f"{_counted(len(found.files), 'file')} beside {found.source}, on {audio}"
+
+
+def _bounds(found: Comparison) -> str:
+    bounds = {"--max-wer": found.max_wer, "--max-kl": found.max_kl}
+    return " and ".join(f"{option} {most:g}" for option, most in bounds.items() if most is not None)
+
+
+def headline(found: Comparison) -> str:
+    if best := found.recommended:
+        why = f"is within {_bounds(found)}" if found.has_bounds else "changes no word"
+        return f"Recommended: {best.name} ({size(best.bytes)}), the smallest file that {why}"
+    if found.has_bounds:
+        return f"No file is recommended: none is within {_bounds(found)}"
+    return "No file is recommended: each changes some words, and no --max-wer or --max-kl says how much is too much"
+
+
+def _of_file(file: FileResult, found: Comparison) -> Iterator[str]:
+    if file.breaches:
+        yield f"{file.name} is past {' and '.join(file.breaches)}."
+    for what, clips in (
+        ("changes", file.changed_clips),
+        ("gives no text for", file.empty_clips),
+        ("loops on", file.looping_clips),
+    ):
+        if clips:
+            yield f"{file.name} {what} {_counted(len(clips), 'clip')}: {some(clips)}."
+    if found.max_wer and file.wer_interval and file.wer_interval[0] <= found.max_wer < file.wer_interval[1]:
+        yield f"There is too little audio to tell whether {file.name} is within --max-wer: its interval spans that."
+
+
+def findings(found: Comparison) -> Iterator[str]:
+    if not found.words:
+        yield "The source gives no words for these clips, so there is too little audio to tell anything by WER."
+    elif found.clips < _FEWEST_CLIPS or found.words < _FEWEST_WORDS:
+        yield (
+            f"There is too little audio to tell a small difference: a file that changes none of {found.words} words "
+            f"may still change {min(1, 3 / found.words):.1%} of others. "
+            f"Use {_FEWEST_CLIPS} clips and {_FEWEST_WORDS} words at least."
+        )
+    for file in found.files:
+        yield from _of_file(file, found)
+    if found.unheard:
+        yield f"Left out {_counted(len(found.unheard), 'recording')} that could not be heard: {some(found.unheard)}"
+    for what, names in (
+        ("clip has no reference|clips have no reference", found.clips_without_reference),
+        ("reference has no recording|references have no recording", found.references_without_clip),
+    ):
+        if names:
+            yield f"{len(names)} {what.split('|')[len(names) > 1]}: {some(names)}."
+
+
+def method(found: Comparison) -> Iterator[str]:
+    yield (
+        f"WER and CER are against the source's own transcripts, after {found.normaliser}. "
+        "In brackets is a 95% bootstrap interval over clips."
+    )
+    yield "KL divergence (in nats) and top-1 agreement are over every step, with each file fed the source's tokens."
+    if found.engine != "runtime":
+        yield f"The files' transcripts are from {found.engine}. The source's, KL and top-1 are from voxgate's runtime."
+    if found.reference_wer is not None:
+        yield (
+            f"Against the references in {some(found.reference_files)}, the source has a WER of "
+            f"{found.reference_wer:.2%} and a CER of {found.reference_cer:.2%}."
+        )
+
+
+def _rate(rate: float | None, interval: Interval = None, sign: str = "") -> str:
+    span = f" ({100 * interval[0]:{sign}.2f} to {100 * interval[1]:{sign}.2f})" if interval else ""
+    return "" if rate is None else f"{rate:{sign}.2%}{span}"
+
+
+def _cells(file: FileResult, found: Comparison) -> dict[str, str]:
+    return {
+        "file": file.name,
+        "size": size(file.bytes),
+        "WER": _rate(file.wer, file.wer_interval),
+        "CER": _rate(file.cer),
+        "ref. WER": _rate(file.reference_wer),
+        "its change": _rate(file.reference_wer_change, file.reference_wer_change_interval, "+"),
+        "ref. CER": _rate(file.reference_cer),
+        "mean KL": f"{file.kl_mean:.1e}",
+        "99% KL": f"{file.kl_p99:.1e}",
+        "top-1": _rate(file.top1),
+        "changed": str(len(file.changed_clips)),
+        "empty": str(len(file.empty_clips)),
+        "loops": str(len(file.looping_clips)),
+        "bounds": ("pass" if file.passed else "FAIL") if found.has_bounds else "",
+    }
+
+
+def table(found: Comparison) -> tuple[list[str], list[tuple[FileResult, list[str]]]]:
+    """The headings, and a row for each file. Empty columns are left out."""
+    rows = [(file, _cells(file, found)) for file in found.files]
+    headings = [heading for heading, cell in rows[0][1].items() if cell]
+    return headings, [(file, [cells[heading] for heading in headings]) for file, cells in rows]
+
+
+def digests(found: Comparison) -> Iterator[tuple[str, int, str]]:
+    """The name, the bytes and the SHA-256 of each file on disk."""
+    for file in found.files:
+        yield file.name, file.bytes - (file.mmproj.bytes if file.mmproj else 0), file.sha256
+        if file.mmproj:
+            yield file.mmproj.name, file.mmproj.bytes, file.mmproj.sha256
