@@ -13,13 +13,13 @@ from torch import Tensor
 from voxgate.model.gates import Side
 from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults.evidence import NOISE_SAMPLES
-from voxgate.parity.faults.suspects import MANY_BLOCKS
+from voxgate.parity.faults.suspects import MANY_BLOCKS, sampled_rows
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
 from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.imitation import HALVES
 from voxgate.parity.judging.rounding import Rounder, Seed, dithered
-from voxgate.parity.judging.scene import Scene, Subject
+from voxgate.parity.judging.scene import Comparison, Scene, Subject, every
 from voxgate.parity.reference.patch import Patch
 
 _SIGNIFICANT = 5  # times the spread by chance
@@ -81,18 +81,34 @@ def _is_dumped_so(scene: Scene, subject: Subject, declared: Assumptions, coarser
     return is_news and torch.equal(HALVES[rounding](found), found)
 
 
+def _stride(scene: Scene, subject: Subject) -> int:
+    """Rounding shows in every row."""
+    return len(scene.found(subject)) // (sampled_rows(subject) or 1 << 30) | 1
+
+
+def _could_be(scene: Scene, subject: Subject, coarser: Assumptions) -> bool:
+    """Whether the subject holds under it. ARM's sums are slow to replay, so its error must also be of their size."""
+    stride = _stride(scene, subject)
+    outputs = scene.under(coarser, subject).replay(subject, coarser.variations, stride)
+    at = Comparison.of(subject, every(stride, scene.found(subject)), outputs)
+    is_on_arm = coarser.arithmetic[subject.gate.side] is Rounding.GGML_ARM
+    return at.holds and not (is_on_arm and at.error.rel_l2 < at.limits.noise / 4)
+
+
 def _likeness(scene: Scene, subject: Subject, declared: Assumptions, coarser: Assumptions) -> float:
     """How far the port's error is the very error of that rounding; 0 if no further than by chance.
 
     Any small fault fits under a wider limit. But only a port that rounds so will round the same values the same way.
     """
-    side, found = subject.gate.side, scene.found(subject)
-    clean, as_declared = scene.replay(subject, [declared.exact, declared.imitated(None)])
+    side, stride = subject.gate.side, _stride(scene, subject)
+    found = every(stride, scene.found(subject))
+    clean, as_declared = scene.replay(subject, [declared.exact, declared.imitated(None)], stride)
     sizes = row_sizes(clean)[:, None]
     left = ((found - as_declared) / sizes).flatten()
 
     def cosines(replay: Replay, seeds: Iterable[Seed]) -> Tensor:
-        errors = [((rows - clean) / sizes).flatten() for rows in scene.replay(subject, list(map(replay, seeds)))]
+        outputs = scene.replay(subject, list(map(replay, seeds)), stride)
+        errors = [((rows - clean) / sizes).flatten() for rows in outputs]
         return torch.stack([torch.cosine_similarity(left, error, 0, 1e-30) for error in errors])
 
     likeness = {replay: float(cosines(replay, [None])) for replay in _replays(declared, coarser, side)}
@@ -110,7 +126,7 @@ def coarser_rounding(scene: Scene, subject: Subject, declared: Assumptions) -> A
     options = (replace(declared, arithmetic=option) for option in _options(scene, subject, declared.arithmetic))
     if len(scene.segment(subject).blocks) > MANY_BLOCKS:  # rounding is chaotic by then, so no replay is like the port
         options = (option for option in options if _is_dumped_so(scene, subject, declared, option))
-    holding = [option for option in options if option != declared and scene.compare(subject, option).holds]
+    holding = [option for option in options if option != declared and _could_be(scene, subject, option)]
     likeness = {option: _likeness(scene, subject, declared, option) for option in holding}
     best = max(holding, key=likeness.__getitem__, default=None)
     return best if best and likeness[best] else None

@@ -93,7 +93,9 @@ class _Rounds:
         where_seen = self._forms_where_seen()
         self.causes |= {local: self.causes[form] for local, form in zip(where_seen, self.known.forms, strict=True)}
         starts = [plain]
-        for forms in (self.known.forms, where_seen):
+        held = [stage for stage in stages if self.explained.get(stage.gate) == self.declared]
+        is_local = any(form.reaches(self.scene.case, stage) for form in self.known.forms for stage in held)
+        for forms in (where_seen, self.known.forms) if is_local else (self.known.forms, where_seen):
             reaching = [form for form in forms if any(form.reaches(self.scene.case, stage) for stage in stages)]
             starts.append(plain.with_forms(*reaching))
         return list(dict.fromkeys(starts))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import combinations
 
 from voxgate.model.gates import MEL
@@ -65,12 +65,17 @@ class Explainer:
         """`beside` are the gates of the same block that hold, which a cause must leave as they are."""
         self.scene, self.subject, self._beside = scene, subject, beside
         self._error = math.inf if subject.misfit else error
-        self.compare = lru_cache(maxsize=1)(self._compare)
+        self._last: dict[Assumptions, Comparison] = {}
+
+    def compare(self, assumed: Assumptions) -> Comparison:
+        if assumed not in self._last:
+            self._last = {assumed: self._compare(assumed)}
+        return self._last[assumed]
 
     def _compare(self, assumed: Assumptions) -> Comparison:
         """Imitations can only widen the limits, so what is far within the float32 floor needs none."""
         scene, subject = self.scene, self.subject
-        if assumed.arithmetic == Arithmetic() and subject.gate.stack:
+        if assumed.arithmetic == Arithmetic() and (subject.gate.stack or subject.gate.step is not None):
             at = Comparison.of(subject, scene.found(subject), scene.replay(subject, [assumed.exact]))
             if at.holds and at.error.rel_l2 < min(distances.TENSOR_FLOOR, self._error) / 5:
                 return at

@@ -47,11 +47,17 @@ def misplaced(scene: Scene, subject: Subject, assumed: Assumptions) -> Misplaced
     return Misplaced(subject.stage, found, clean, distances.wrong_rows(found[:count], clean[:count], above_noise))
 
 
+def sampled_rows(subject: Subject) -> int:
+    """How many rows a search takes of a block of real size. 0 is all, as of any other."""
+    stack = subject.stage.stack
+    return _ROWS_OF_A_LARGE_BLOCK if stack and stack.width >= _LARGE_WIDTH and not subject.misfit else 0
+
+
 class Search:
     """Among the listed faults."""
 
     rounds = 4
-    wrong_rows = 0  # that a sample of the rows should hold; 0 takes all rows, but of a block of real size
+    wrong_rows = 0  # that a sample of the rows should hold, if not `sampled_rows`
 
     def __init__(self, scene: Scene, subject: Subject, start: Assumptions) -> None:
         self.scene, self.subject, self._start = scene, subject, start
@@ -59,8 +65,7 @@ class Search:
 
     def _stride(self) -> int:
         """For a sample that shows the error as all rows do."""
-        found, stack = self.scene.found(self.subject), self.subject.stage.stack
-        wanted = self.wrong_rows or (_ROWS_OF_A_LARGE_BLOCK if stack and stack.width >= _LARGE_WIDTH else 0)
+        found, wanted = self.scene.found(self.subject), self.wrong_rows or sampled_rows(self.subject)
         if not wanted:
             return evidence.stride_for(found)
         (clean,) = self.scene.replay(self.subject, [self._start.exact])
