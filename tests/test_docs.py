@@ -46,6 +46,14 @@ def test_the_c_example_writes_its_gates(tmp_path):
     assert np.array_equal(Dump(tmp_path / "dump").read("enc.block.0.out"), np.arange(6).reshape(2, 3))
 
 
+def test_the_comparing_example_runs_as_written(tmp_path, monkeypatch, capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(encoding="utf-8"), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    build("clips", Path("clips"))
+    exec(code, {})
+    assert capsys.readouterr().out.startswith("speaking-2507-Q4_0.gguf ")
+
+
 def test_the_library_example_runs_as_written(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
