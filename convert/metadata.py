@@ -4,13 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import xxhash
+
 from voxgate.convert.checkpoint.card import Card
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.tekken import vocabulary_keys
-from voxgate.files import stamps
+from voxgate.files import ggml, stamps
 from voxgate.files.gguf_file import Keys, TensorInfo
 from voxgate.files.layouts.layout import Holder, Layout
 from voxgate.model import vocabulary
+from voxgate.model.catalog import catalog
 from voxgate.support.hub import PUBLISHED
 
 _GENERAL, _TOKENIZER = Keys.General, Keys.Tokenizer
@@ -19,6 +22,16 @@ _GENERAL, _TOKENIZER = Keys.General, Keys.Tokenizer
 def _size_label(checkpoint: Checkpoint) -> str:
     count = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
+
+
+def _audio_side_digest(checkpoint: Checkpoint) -> str:
+    """Of each tensor's first row in the source, so it is the same in every type. It pairs a model's two files."""
+    hasher = xxhash.xxh3_128()
+    for entry in catalog(checkpoint.hp):
+        tensor = checkpoint.tensors[entry.name]
+        if entry.native and entry.is_audio and tensor.has_data:
+            hasher.update(tensor.rows(0, 1).astype(ggml.float_dtype("BF16")).tobytes())
+    return hasher.hexdigest()
 
 
 def _card_keys(card: Card) -> dict[str, Any]:
@@ -51,7 +64,8 @@ def identity_keys(
         _GENERAL.LANGUAGES: languages,
         **layout.labels(source.name, holder, tensors),
         stamps.VERSION_KEY: stamps.FORMAT_VERSION,
-        stamps.SOURCE_KEY: source.repo or source.name,
+        stamps.AUDIO_SIDE_KEY: _audio_side_digest(checkpoint) if Holder.MMPROJ in layout.holders else None,
+        "voxgate.source": source.repo or source.name,
         "voxgate.revision": source.revision,
         "voxgate.base_source": base and (base.repo or base.name),
         "voxgate.base_revision": base and base.revision,

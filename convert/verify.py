@@ -87,7 +87,7 @@ def _check_tensors(
             if digests.get(place.name) not in (None, hasher.hexdigest()):
                 fault = fault or "does not match its digest: the file changed after it was written"
             if fault:
-                result.findings.append(Finding(place.entry.gate, f"tensor {place.name} {fault}", place.name))
+                result.findings.append(Finding(place.entry.gate, f"tensor {model.where(place)} {fault}", place.name))
             elif squared_error:
                 result.rounded[place.entry.name] = math.sqrt(squared_error / squared_size) if squared_size else 0.0
 

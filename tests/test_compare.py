@@ -91,6 +91,14 @@ def test_a_fine_tune_that_q4_0_undoes(light_lora, cli):
     )
     assert cli("compare", light_lora, shipped, "--audio", SHORT, *reports).status == 0
     assert json.loads(Path("r.json").read_text())["recommended"] is None
+    of_the_base = gguf("speaking-2507", "q8_0")
+    assert (
+        "is not a conversion of my-lora"
+        in cli("compare", light_lora, of_the_base, "--audio", SHORT, "--max-wer", 1, *reports).out
+    )
+    assert json.loads(Path("r.json").read_text())["recommended"] is None
+    Path("r.md").write_text(Path("r.md").read_text().replace("**", "My own words: **", 1))
+    cli("compare", light_lora, shipped, "--audio", SHORT, *reports).refused("r.md exists and is not an unedited")
 
 
 def test_check_says_that_the_types_change_a_token(light_lora):

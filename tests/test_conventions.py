@@ -29,7 +29,7 @@ from tests.planted import after, before, planted_dump, skewed, tanh_gelu, wrap
 from tests.sensitivity import round_like_ggml
 from voxgate.api import Build
 from voxgate.audio import load_audio
-from voxgate.convert.verify import verify_file
+from voxgate.convert.verify import verify_files
 from voxgate.files.dumps import Dump
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.parity.report import summary
@@ -126,7 +126,7 @@ def test_an_encoder_that_stops_at_eos_is_judged_alone_on_the_files_own_decoder(s
     hf_port.dump(says_eos, load_audio(SHORT), tmp_path)
     asked = []
     monkeypatch.setattr(
-        "voxgate.parity.check.verify_file", lambda *given: asked.append(given[2]) or verify_file(*given)
+        "voxgate.parity.check.verify_files", lambda *given: asked.append(given[2]) or verify_files(*given)
     )
     assert_passes(checked(says_eos, candidate=tmp_path, build=Build("f32"), gate=["enc"], screen=False))
     assert asked == [None]

@@ -47,7 +47,9 @@ def test_the_c_example_writes_its_gates(tmp_path):
 
 
 def test_the_comparing_example_runs_as_written(tmp_path, monkeypatch, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(encoding="utf-8"), re.DOTALL)
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     monkeypatch.chdir(tmp_path)
     build("clips", Path("clips"))
     exec(code, {})

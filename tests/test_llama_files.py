@@ -123,13 +123,21 @@ def test_a_failure_leaves_neither_file_and_keeps_an_earlier_pair(tmp_path, monke
 
 
 def test_the_mmproj_is_found_only_if_one_fits(cli, tmp_path):
-    right = llama_pair("speaking-2507", unpooled=True)
-    text = copy_pair(right, tmp_path, mmproj="Audio Side.gguf")
+    right = llama_pair("speaking-2507", "q8_0", unpooled=True)
+    text = Path(shutil.copy(llama_pair("speaking-2507", unpooled=True), tmp_path))
+    shutil.copy(twin_path(right), "Audio Side.gguf")
     shutil.copy(twin_path(llama_pair("speaking-2602")), "mmproj-other-family.gguf")
     Path("mmproj-half-a-download.gguf").write_bytes(twin_path(right).read_bytes()[:999])
-    tuned = EditedGguf(twin_path(right))
-    tuned.set("voxgate.source", "another-fine-tune")
-    tuned.write(tmp_path / "mmproj-tuned.gguf")
+    with editing_tensors(
+        copy_model("speaking-2507", tmp_path / "m", native=True) / "consolidated.safetensors"
+    ) as tuned:
+        next(values for name, values in tuned.items() if "audio_language_projection" in name)[:] *= 2
+    api.convert("m", text.parent / "tuned" / text.name, api.Build(unpooled=True, name="speaking-2507"))
+    shutil.copy("tuned/mmproj-model.gguf", ".")  # under the very name that its own would have
+    assert (
+        "of mmproj-model.gguf differs"
+        in cli("verify", text, "--mmproj", "mmproj-model.gguf", "--source", "speaking-2507").out
+    )
     assert cli("transcribe", text, SHORT).out.strip() == clip_text("short")
     shutil.copy("Audio Side.gguf", "second.gguf")
     cli("transcribe", text, SHORT).refused("Audio Side.gguf, second.gguf", "--mmproj")

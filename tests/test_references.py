@@ -47,7 +47,7 @@ REFUSED = {
     "both text and Sentence": b"file,text,Sentence\na.wav,yes,no",
     "two different references": b"file,text\na.wav,yes\na.wav,no",
     "Line 2 .* not valid JSON": b'{"file": "a.wav", "text": "yes"}\n{"file": ',
-    "No reference .* such as b.wav": b"file,text\nb.wav,yes",
+    "No reference .* such as .*b.wav": b"file,text\nb.wav,yes",
 }
 
 
@@ -95,10 +95,12 @@ def test_recordings_of_one_name_get_their_own_or_none(tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train" / "2.wav").touch()
     (table := tmp_path / "r.csv").write_text(
-        "file,text\n/old/x/1.wav,one\n/old/y/1.wav,two\ntrain/2.wav,other\nx/3.wav,\ngone.wav,no"
+        "file,text\n/old/x/1.wav,one\n/old/y/1.wav,two\ntrain/2.wav,other\nx/3.wav,\nx/4.wav,#N/A\ndev/5.wav,no"
     )
-    texts, references = found(tmp_path, ["x/1.wav", "y/1.wav", "z/1.wav", "x/2.wav", "x/3.wav"], table)
-    assert (texts, references.unmatched) == ({"x/1.wav": "one", "y/1.wav": "two"}, ["train/2.wav", "gone.wav"])
+    texts, references = found(
+        tmp_path, ["x/1.wav", "y/1.wav", "z/1.wav", "x/2.wav", "x/3.wav", "x/4.wav", "x/5.wav"], table
+    )
+    assert (texts, references.unmatched) == ({"x/1.wav": "one", "y/1.wav": "two"}, ["train/2.wav", "dev/5.wav"])
     table.write_text("file,text\n1.wav,one")
     with pytest.raises(VoxgateError, match="could be any of"):
         found(tmp_path, [], table)

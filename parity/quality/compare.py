@@ -78,7 +78,7 @@ def compare(options: CompareOptions) -> Comparison:
         prepare_device(options.request.device)
     with runner(options.scheduler) as run:
         exact = models.exact_source(checkpoint, options.build)
-        opened = models.candidates(options, checkpoint, exact, engine.layout if engine else None)
+        opened = list(models.candidates(options, checkpoint, exact, engine.layout if engine else None))
         source, files = models.content_of(exact), list(map(models.content_of, opened))
         tasks = {recording: SourceTask(source, clip, options.request) for recording, clip in clips.items()}
         unheard = _run_missing("The source", list(tasks.values()), run)
@@ -86,13 +86,15 @@ def compare(options: CompareOptions) -> Comparison:
         if not heard:
             raise VoxgateError(next(iter(unheard.values())))
         scorer, results = _scorer(options, heard, references), []
-        for file in files:  # one at a time, so that only its weights need be in memory
+        for model, file in zip(opened, files, strict=True):  # in turn, so that only one need be in memory
             of_file = [FileTask(task, file, engine) for task in heard.values()]
             _run_missing(file.paths[0].name, of_file, run)
-            results.append(_scored(file, of_file, scorer))
+            mismatch = models.mismatch(model, file, checkpoint, source)
+            departure = None if engine else next(iter(model.layout.departures()), None)
+            results.append(replace(_scored(file, of_file, scorer), mismatch=mismatch, departure=departure))
     errors = scorer.source_errors
     return Comparison(
-        source=options.build.labelled(checkpoint).source.name,
+        source=models.source_name(checkpoint, options.build),
         engine=options.engine,
         normaliser=scorer.normalise.name,
         max_wer=options.max_wer,

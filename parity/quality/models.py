@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from voxgate import api
+from voxgate import api, convert
 from voxgate.convert.checkpoint.opening import Checkpoint
+from voxgate.convert.verify import verify_files
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import Keys
 from voxgate.files.model_files import ModelFiles, main_files
@@ -16,6 +17,7 @@ from voxgate.parity.quality.options import CompareOptions
 from voxgate.parity.quality.result import Identity
 from voxgate.parity.quality.tasks import Content
 from voxgate.support import cache
+from voxgate.support.hub import run_folder
 
 
 def exact_source(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
@@ -54,6 +56,22 @@ def candidates(
 
 def content_of(files: ModelFiles) -> Content:
     return Content.of(*(file.path for file in files.files.values()))
+
+
+def mismatch(files: ModelFiles, content: Content, checkpoint: Checkpoint, source: Content) -> str | None:
+    """A base model's file may agree with its fine-tune on a few clips, and must not be shipped in its place."""
+
+    def write(folder: Path) -> None:
+        findings = verify_files(files, checkpoint).findings
+        (folder / "finding").write_text(some((finding.message for finding in findings), most=1), encoding="utf-8")
+
+    key = cache.digest(cache.digest_code(Path(convert.__file__).parent), content.digest, source.digest)
+    return (cache.entry("verified", key, write) / "finding").read_text(encoding="utf-8") or None
+
+
+def source_name(checkpoint: Checkpoint, build: api.Build) -> str:
+    source = build.labelled(checkpoint).source
+    return source.name if run_folder(source.folder) == source.folder else f"{source.name} ({source.folder.name})"
 
 
 def identities(content: Content) -> list[Identity]:

@@ -1,6 +1,7 @@
 """Which reference transcript belongs to which recording."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from voxgate.errors import VoxgateError, some
 from voxgate.parity.quality.tables import LIBRISPEECH_SUFFIX, Line, read_lines, read_text
 
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_NO_TEXT = re.compile(r"|#N/A|#[A-Z/0]+[!?]")  # a spreadsheet's error, such as #NAME?
 Parts = tuple[str, ...]
 
 
@@ -30,6 +32,17 @@ class _Reference:
     @property
     def path(self) -> Path:
         return self.origin.parent / self.line.file.replace("\\", "/")
+
+    @property
+    def shortest_ending(self) -> int:
+        """How many of its path's last parts a recording must share: all if that file exists, or any folder it names."""
+        if os.path.isfile(self.path):
+            return len(_parts(self.path))
+        return 1 if self.path.parent == self.origin.parent else 2
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(_NO_TEXT.fullmatch(self.line.text.strip()))
 
 
 def _parts(path: Path) -> Parts:
@@ -70,11 +83,11 @@ def _gathered(given: Path | None, audio: Sequence[Path], recordings: Sequence[Re
 
 
 def _by_ending(references: Sequence[_Reference], recordings: Sequence[Recording]) -> dict[Parts, list[_Reference]]:
-    """Under each ending of its path. One that names a file which exists means no other."""
+    """Under each ending of its path."""
     names, index = {_parts(recording.path)[-1] for recording in recordings}, defaultdict(list)
     for reference in references:
         if (parts := _parts(reference.path))[-1] in names:
-            for start in range(1 if os.path.isfile(reference.path) else len(parts)):
+            for start in range(len(parts) + 1 - reference.shortest_ending):
                 index[parts[start:]].append(reference)
     return index
 
@@ -104,15 +117,15 @@ def _matched(references: Sequence[_Reference], recordings: Sequence[Recording]) 
 def find_references(given: Path | None, audio: Sequence[Path], recordings: Sequence[Recording]) -> References:
     """`given` is a list, or a folder to look in. Without it, any are taken that lie with the `audio`."""
     gathered = _gathered(given, audio, recordings)
-    references = [reference for reference in gathered if reference.line.text.strip()]
+    references = [reference for reference in gathered if not reference.is_empty]
     matched, texts = _matched(references, recordings), dict[Path, str]()
     for reference, recording in matched.items():
         if texts.setdefault(recording.path, reference.line.text).split() != reference.line.text.split():
             raise VoxgateError(f"{recording.path} has two different references, one in {reference.origin}. Keep one.")
     if given and not texts:
-        named = f", such as {references[0].line.file}," if references else ""
+        named = f", such as {references[0].path}," if references else ""
         raise VoxgateError(
-            f"No reference in {given}{named} is for one of the recordings, such as {recordings[0].name}."
+            f"No reference in {given}{named} is for one of the recordings, such as {recordings[0].path}."
         )
     unmatched = [reference.line.file for reference in references if reference not in matched]
     return References(list(dict.fromkeys(reference.origin for reference in gathered)), texts, unmatched)

@@ -42,6 +42,8 @@ class FileResult:
     looping_clips: list[str]
     worst_clips: list[ClipDifference]
     breaches: list[str]  # the options whose bounds it is past
+    mismatch: str | None = None  # the first thing in it that is not the source's
+    departure: str | None = None  # of its own engine, if that did not run it
 
     @property
     def passed(self) -> bool:
@@ -72,8 +74,9 @@ class Comparison:
 
     @property
     def recommended(self) -> FileResult | None:
-        """The smallest file within the bounds or, without any, that changes no clip."""
-        good = [file for file in self.files if (file.passed if self.has_bounds else not file.changed_clips)]
+        """The smallest of the source's own files that is within the bounds or, without any, that changes no clip."""
+        own = [file for file in self.files if not file.mismatch]
+        good = [file for file in own if (file.passed if self.has_bounds else not file.changed_clips)]
         return min(good, key=lambda file: (file.bytes, file.kl_mean), default=None)
 
     @property

@@ -36,12 +36,18 @@ def headline(found: Comparison) -> str:
     if best := found.recommended:
         why = f"is within {_bounds(found)}" if found.has_bounds else "changes no word"
         return f"Recommended: {best.name} ({size(best.bytes)}), the smallest file that {why}"
+    if all(file.mismatch for file in found.files):
+        return f"No file is recommended: none is a conversion of {found.source}"
     if found.has_bounds:
-        return f"No file is recommended: none is within {_bounds(found)}"
+        return f"No file is recommended: none of the source's is within {_bounds(found)}"
     return "No file is recommended: each changes some words, and no --max-wer or --max-kl says how much is too much"
 
 
 def _of_file(file: FileResult, found: Comparison) -> Iterator[str]:
+    if file.mismatch:
+        yield f"{file.name} is not a conversion of {found.source}, so it is not recommended: {file.mismatch}."
+    if file.departure:
+        yield f"voxgate's runtime ran {file.name}. In its own engine it may do worse: {file.departure}"
     if file.breaches:
         yield f"{file.name} is past {' and '.join(file.breaches)}."
     for what, clips in (

@@ -69,6 +69,8 @@ def markdown(found: Comparison) -> str:
 
 FORMATS = {
     "json": Format("a JSON comparison", as_json, rb'\{\s*"recommended": '),
-    "markdown": Format("a Markdown comparison", markdown, rb"### Quality of the GGUF files\n\nvoxgate "),
+    "markdown": Format(
+        "an unedited Markdown comparison", markdown, rb"### Quality of the GGUF files\n", is_sealed=True
+    ),
     "html": Format("an HTML comparison", page.as_html, rb"<!doctype html>.*?<title>voxgate compare: "),
 }

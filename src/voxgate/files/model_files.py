@@ -104,6 +104,9 @@ class ModelFiles:
     def name(self) -> str:
         return " with ".join(file.path.name for file in self.files.values())
 
+    def where(self, place: Place) -> str:
+        return place.name if place.holder is Holder.MAIN else f"{place.name} of {self.files[place.holder].path.name}"
+
     def hyperparameters(self) -> Hyperparameters:
         return self.layout.hyperparameters(self.files)
 
@@ -130,7 +133,7 @@ class ModelFiles:
         places = self.layout.places(hp)
         for place in places:
             if fault := self._fault_of(place):
-                yield Finding(place.entry.gate, f"tensor {place.name} {fault}", place.name)
+                yield Finding(place.entry.gate, f"tensor {self.where(place)} {fault}", place.name)
         for holder, file in self.files.items():
             known = {place.name for place in places if place.holder is holder}
             yield from (

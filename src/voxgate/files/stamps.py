@@ -8,7 +8,7 @@ from voxgate.errors import VoxgateError
 from voxgate.files.gguf_file import GgufFile, TensorInfo
 
 FORMAT_VERSION = 1
-VERSION_KEY, SOURCE_KEY = "voxgate.format_version", "voxgate.source"
+VERSION_KEY, AUDIO_SIDE_KEY = "voxgate.format_version", "voxgate.audio_side_digest"
 DIGESTS_KEY, TABLE_KEY = "voxgate.tensor_digests", "voxgate.table_digest"
 
 

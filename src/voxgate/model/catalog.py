@@ -35,6 +35,10 @@ class Entry:
     gate: str = ""  # the first gate that it feeds
     rope_head: int = 0  # the head size, if the native layout interleaves its rows for RoPE
 
+    @property
+    def is_audio(self) -> bool:
+        return not self.name.startswith("dec.")
+
 
 def _layer(
     names: tuple[str, str, str], *shape: int, role: Role = Role.LINEAR, bias: bool = False, rope_head: int = 0

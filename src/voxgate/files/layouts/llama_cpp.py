@@ -68,7 +68,7 @@ class LlamaCppLayout(Layout):
         return MMPROJ_ARCHITECTURE if holder is Holder.MMPROJ else keys.text_architecture(self.family)
 
     def _place(self, entry: Entry) -> Place:
-        holder = Holder.MAIN if entry.name.startswith("dec.") else Holder.MMPROJ
+        holder = Holder.MMPROJ if entry.is_audio else Holder.MAIN
         is_convolution_bias = entry.name.startswith("enc.conv.") and entry.role is Role.FLOAT
         shape = (*entry.shape, 1) if is_convolution_bias else entry.shape
         return Place(entry, stored_name(entry.name, self.unpooled), shape, holder, entry.rope_head)
