@@ -55,6 +55,16 @@ def test_another_tools_wrong_file_fails_by_name(message, cli, tmp_path):
     assert result.status == 1 and message in result.out and "has 1 fault" in result.out
 
 
+def test_a_fixtures_position_table_may_be_from_another_processor(tmp_path):
+    for change, passes in (
+        (lambda table: np.nextafter(table, np.float32(0)), True),
+        (lambda table: table * (1 + 3e-7), False),
+    ):
+        file = EditedGguf(gguf("2507")).as_another_tools()
+        file.change(change, "enc.pos_emb.weight")
+        assert api.verify(file.write(tmp_path / "m.gguf"), model("2507")).passed is passes
+
+
 def test_verify_says_what_it_proved(cli, tmp_path):
     assert "match the catalog and their digests" in cli("verify", gguf("2507")).out
     foreign = EditedGguf(gguf("2507")).as_another_tools().write(tmp_path / "foreign.gguf")
