@@ -39,7 +39,9 @@ convert: $(READY)
 	$(if $(MODEL),,$(error Name a model, as in: make convert MODEL=voxtral-mini-3b-2507))
 	$(PY) -m voxgate convert "$(MODEL)" --type $(TYPE)
 
-test: lint wheel unit
+test: $(DEV_READY)
+	@$(MAKE) --no-print-directory --jobs 2 lint wheel
+	@$(MAKE) --no-print-directory unit
 
 lint: $(DEV_READY)
 	$(PY) -m ruff check .

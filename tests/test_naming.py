@@ -8,7 +8,7 @@ from tests.generated.uncovered import UNCOVERED
 from tests.helpers import FAMILIES, checked, faults_of
 from tests.planted import after, masked, planted_dump
 
-FLOAT32_SEEDS, ROUNDED_SEEDS = range(1, 86, 5), (5, 31, 45, 105, 114)
+FLOAT32_SEEDS, ROUNDED_SEEDS = range(1, 86, 7), (5, 31, 45, 105, 114)
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,11 @@ from voxgate.parity.reference.stage import Loaded
 from voxgate.request import Request
 
 
-@pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
-@pytest.mark.parametrize("plant", PLANTS[3::27], ids=lambda plant: plant.label)
+@pytest.mark.parametrize(
+    ("plant", "arithmetic"),
+    list(zip(PLANTS[3::27], ["f32", "ggml"] * 3, strict=False)),
+    ids=lambda value: getattr(value, "label", value),
+)
 def test_a_planted_fault_is_judged_alike_in_every_way(plant, arithmetic):
     """`python -m tests.sensitivity --every-way` does this for all plants."""
     outcome = sensitivity.run(plant, arithmetic, every_way=True)

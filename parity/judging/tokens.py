@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from voxgate.model.gates import HIDDEN, TEXT, TOKENS
+from voxgate.model.gates import HIDDEN, MEL, TEXT, TOKENS
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.engines.engine import Candidate
@@ -129,6 +129,10 @@ class TokenJudge:
                 other = other.with_convention(Convention.SECOND_PASS)
             if other != known:
                 yield self._view(other, weigh_unaided(self.scene, other, self._weighable))
+        if Convention.SECOND_PASS in known.conventions and known.arithmetic.enc is not Rounding.F32:
+            # A second pass of the whole model ran the encoder again too, and rounded it otherwise.
+            mel = {name: anchor for name, anchor in self.scene.anchors.items() if name == MEL}
+            yield self._view(known, weigh_unaided(replace(self.scene, anchors=mel), known, self._weighable))
 
     def _faults(self, view: _View, not_argmax: bool) -> Iterator[Fault]:
         if (step := first_stray(view.choices)) is not None and not not_argmax:

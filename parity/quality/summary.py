@@ -48,15 +48,11 @@ def _of_file(file: FileResult, found: Comparison) -> Iterator[str]:
         yield f"{file.name} is not a conversion of {found.source}, so it is not recommended: {file.mismatch}."
     if file.departure:
         yield f"voxgate's runtime ran {file.name}. In its own engine it may do worse: {file.departure}"
-    if file.breaches:
-        yield f"{file.name} is past {' and '.join(file.breaches)}."
-    for what, clips in (
-        ("changes", file.changed_clips),
-        ("gives no text for", file.empty_clips),
-        ("loops on", file.looping_clips),
-    ):
-        if clips:
-            yield f"{file.name} {what} {_counted(len(clips), 'clip')}: {some(clips)}."
+    clips = {"changes": file.changed_clips, "gives no text for": file.empty_clips, "loops on": file.looping_clips}
+    facts = [f"is past {' and '.join(file.breaches)}"] if file.breaches else []
+    facts += [f"{what} {_counted(len(names), 'clip')} ({some(names)})" for what, names in clips.items() if names]
+    if facts:
+        yield f"{file.name} {', and '.join(facts)}."
     if found.max_wer and file.wer_interval and file.wer_interval[0] <= found.max_wer < file.wer_interval[1]:
         yield f"There is too little audio to tell whether {file.name} is within --max-wer: its interval spans that."
 
@@ -74,12 +70,10 @@ def findings(found: Comparison) -> Iterator[str]:
         yield from _of_file(file, found)
     if found.unheard:
         yield f"Left out {_counted(len(found.unheard), 'recording')} that could not be heard: {some(found.unheard)}"
-    for what, names in (
-        ("clip has no reference|clips have no reference", found.clips_without_reference),
-        ("reference has no recording|references have no recording", found.references_without_clip),
-    ):
-        if names:
-            yield f"{len(names)} {what.split('|')[len(names) > 1]}: {some(names)}."
+    if clips := found.clips_without_reference:
+        yield f"No reference for {_counted(len(clips), 'clip')}: {some(clips)}."
+    if references := found.references_without_clip:
+        yield f"No recording for {_counted(len(references), 'reference')}: {some(references)}."
 
 
 def method(found: Comparison) -> Iterator[str]:
