@@ -118,10 +118,10 @@ def _files(audio: tuple[str, ...]) -> list[str]:
     """A file keeps the spelling that it was given in."""
     from voxgate.audio.folders import find_recordings
 
-    within = (
-        [str(found.path) for found in find_recordings([name])] if Path(name).is_dir() else [name] for name in audio
-    )
-    return [file for files in within for file in files]
+    files = []
+    for name in audio:
+        files += [str(found.path) for found in find_recordings([name])] if Path(name).is_dir() else [name]
+    return files
 
 
 def _log_speed(heard: list[tuple[float, int]], elapsed: float) -> None:
