@@ -76,13 +76,12 @@ def compare(tensor: FileTensor, packed: np.ndarray, wanted: SourceTensor, rows: 
         return Difference()
     source = source.astype(np.float32)
     values = ggml.decode(packed, kind).reshape(source.shape)
+    is_positions = tensor.place.entry.name == POSITIONS
     if kind.quantised:
         wrong = _badly_quantised(values, source, tensor)
     elif "computed" in wanted.transform:  # others compute these in float32, where late positions lose digits
-        wrong = not np.allclose(values, source, rtol=1e-6, atol=3e-4 if tensor.place.entry.name == POSITIONS else 5e-7)
-    elif (
-        tensor.place.entry.name == POSITIONS
-    ):  # a fixture computes these sines, whose last bit depends on the processor
+        wrong = not np.allclose(values, source, rtol=1e-6, atol=3e-4 if is_positions else 5e-7)
+    elif is_positions:  # a fixture computes these sines, whose last bit depends on the processor
         wrong = not np.allclose(values, source, rtol=0, atol=2**-24)
     elif "LoRA" in wanted.transform:  # another machine sums the update in another order
         ulp = {"F32": 2**-22, "F16": 2**-11, "BF16": 2**-8}[kind.name]

@@ -24,7 +24,8 @@ class _Recorder:
     def __call__(self, model: Model, steps: Sequence[Step]) -> list[list[int]]:
         hidden = predicting_rows(model, steps)
         wanted = list((self._expected or ())[self._done : self._done + len(hidden)])
-        tokens = verified(steps[0], wanted if self._forced else model.dec.pick(hidden) if len(hidden) else [])
+        picks = wanted if self._forced or not len(hidden) else model.dec.pick(hidden)
+        tokens = verified(steps[0], picks)
         if self._expected is None:
             self.rows.append(hidden[: len(tokens)])
         elif not self._has_strayed:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import Keys
 from voxgate.files.model_files import ModelFiles
 from voxgate.runtime.model import Model
@@ -15,7 +14,6 @@ def load(path: str | Path, device: str = "cpu", mmproj: str | Path | None = None
     """Map a model of either family and layout, whichever tool wrote it. By default, an mmproj is found beside it."""
     files = ModelFiles.open(path, mmproj)
     hp = files.hyperparameters()
-    if faults := [finding.message for finding in files.structure_findings(hp)]:
-        raise VoxgateError(f"{path} cannot be run: {some(faults)}. Convert it again.")
+    files.require_sound(hp)
     prepare_device(device)
     return Model(Weights(files.tensors(hp), hp, device), hp, Tokenizer(files.main.keys[Keys.Tokenizer.LIST]))

@@ -13,7 +13,7 @@ from typing import Any
 
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Graph, Side
+from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
 from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.support.terminal import log
 
@@ -93,7 +93,7 @@ class BundledRuntime(Engine):
         paths = {"gguf": job.gguf, "samples": samples, "folder": folder}
         orders: dict[str, Any] = {name: str(path.absolute()) for name, path in paths.items()}
         orders["mmproj"] = job.mmproj and str(job.mmproj.absolute())
-        orders["gates"] = [*Graph(job.hp).names, *(gate.name for gate in job.gates if gate.part)]
+        orders["gates"] = job.names_to_dump
         with self._one_job:
             child = self.prepare()
             try:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from voxgate.files.dumps import Dump
-from voxgate.model.gates import Gate
+from voxgate.model.gates import Gate, Graph
 from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.arithmetic import Arithmetic
 from voxgate.request import Request
@@ -52,6 +52,11 @@ class Job:
     model: Path | None = None  # the checkpoint's folder
     original: tuple[np.ndarray, int] | None = None  # what the samples were mixed and resampled from, and its rate
     mmproj: Path | None = None
+
+    @property
+    def names_to_dump(self) -> list[str]:
+        """Every usual gate, and the inner ones that will be judged."""
+        return [*Graph(self.hp).names, *(gate.name for gate in self.gates if gate.part)]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,6 @@
 """transcribe.cpp as the port. All of that engine's quirks live here."""
 
-import json
 import math
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +14,7 @@ from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
 from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
 from voxgate.parity.arithmetic import Arithmetic, Rounding, ggml_rounding
+from voxgate.parity.engines.child import run_worker
 from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.request import Request
 
@@ -109,13 +106,7 @@ def _run_child(job: Job, folder: Path, environment: dict[str, str]) -> None:
         "context": _context(job),
         "run": _run_options(request),
     }
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", f"{__name__}_worker", json.dumps(orders)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    done = run_worker(f"{__name__}_worker", orders, environment)
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")

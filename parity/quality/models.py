@@ -32,8 +32,7 @@ def exact_source(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
 
 def _require_comparable(files: ModelFiles, source: ModelFiles) -> None:
     hp, path = files.hyperparameters(), files.main.path
-    if faults := [finding.message for finding in files.structure_findings(hp)]:
-        raise VoxgateError(f"{path} cannot be run: {some(faults)}. Convert it again.")
+    files.require_sound(hp)
     own, wanted = (list(model.main.keys[Keys.Tokenizer.LIST]) for model in (files, source))
     if hp.family != source.layout.family or own != wanted:
         raise VoxgateError(

@@ -1,10 +1,7 @@
 """Starts llama.cpp's child, and says what the judge must know of its dump."""
 
-import json
-import os
 import signal
 import subprocess
-import sys
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +11,9 @@ import torch
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
-from voxgate.model.gates import Graph
 from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.parity.arithmetic import Arithmetic, ggml_rounding
+from voxgate.parity.engines.child import run_worker
 from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.parity.engines.llama_cpp.builds import find_build
 from voxgate.parity.engines.llama_cpp.orders import Orders
@@ -66,20 +63,13 @@ class LlamaCpp(Transcriber):
             threads=torch.get_num_threads(),
             flash_attention=self._flash_attention,
         )
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", json.dumps(asdict(orders))],
-            env=os.environ | {"GGML_NO_BACKTRACE": "1"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        done = run_worker(f"{__package__}.worker", asdict(orders), {"GGML_NO_BACKTRACE": "1"})
         if done.returncode:
             raise VoxgateError(f"The llama.cpp in {self._folder} could not run {job.gguf}. {_failure(done)}")
         return request
 
     def run(self, job: Job, folder: Path) -> Candidate:
-        gates = [*Graph(job.hp).names, *(gate.name for gate in job.gates if gate.part)]
-        request = self._run_child(job, folder, gates, DECODED_TOKENS)
+        request = self._run_child(job, folder, job.names_to_dump, DECODED_TOKENS)
         notes = [f"llama.cpp ran from {self._folder}, with flash attention {'on' if self._flash_attention else 'off'}."]
         if job.hp.family.streams and job.request.max_tokens:
             notes.append(CAP_SET_ASIDE)

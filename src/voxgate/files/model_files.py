@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxgate.errors import VoxgateError
+from voxgate.errors import VoxgateError, some
 from voxgate.files import ggml, stamps
 from voxgate.files.findings import Finding
 from voxgate.files.gguf_file import GgufFile, Keys, Strings, TensorInfo
@@ -109,6 +109,10 @@ class ModelFiles:
 
     def hyperparameters(self) -> Hyperparameters:
         return self.layout.hyperparameters(self.files)
+
+    def require_sound(self, hp: Hyperparameters) -> None:
+        if faults := [finding.message for finding in self.structure_findings(hp)]:
+            raise VoxgateError(f"{self.main.path} cannot be run: {some(faults)}. Convert it again.")
 
     def tensors(self, hp: Hyperparameters) -> dict[str, FileTensor]:
         """By the catalog's names. They can be read only if the structure is sound."""
