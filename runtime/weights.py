@@ -15,9 +15,8 @@ from voxgate.files.gguf_file import row_slices
 from voxgate.files.model_files import FileTensor
 from voxgate.model.hparams import Hyperparameters
 from voxgate.model.tables import table
-from voxgate.runtime.kernels import products
 from voxgate.runtime.kernels.formats import LANES, can_unpack, widen_with_torch
-from voxgate.runtime.kernels.simd import block_dtype
+from voxgate.runtime.kernels.products import Multiplier
 
 _TILE_WEIGHTS = 1 << 22
 
@@ -29,7 +28,7 @@ class Matrix:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and nothing writes
             self._packed = torch.from_numpy(packed).to(device if has_kernel else "cpu")
         fits_the_lanes = has_kernel and device == "cpu" and shape[1] % LANES == 0
-        self._device, self._blocks = device, packed.view(block_dtype(kind)) if fits_the_lanes else None
+        self._device, self._kernel = device, Multiplier(packed, kind) if fits_the_lanes else None
 
     def _widen(self, packed: Tensor) -> Tensor:
         if can_unpack(self.type):
@@ -41,8 +40,8 @@ class Matrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         """[time, inputs] to [time, outputs]."""
-        if self._blocks is not None:
-            return torch.from_numpy(products.multiply(self._blocks, x.contiguous().numpy()))
+        if self._kernel:
+            return torch.from_numpy(self._kernel(x.contiguous().numpy()))
         tiles = (self._packed[slice(*rows)] for rows in row_slices(self.shape, _TILE_WEIGHTS))
         return torch.cat([x @ self._widen(tile).T for tile in tiles], dim=1)
 

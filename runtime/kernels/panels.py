@@ -18,8 +18,8 @@ _NARROW_ROWS, NARROW = 12, 16  # for inputs that would leave a whole panel mostl
 _LINE = 16  # floats in a cache line
 
 
-def _adder(height: int, width: int) -> Any:
-    """An intrinsic that adds the product of `height` rows with a panel of this width to their sums."""
+def _multiplier(height: int, width: int, adds: bool) -> Any:
+    """An intrinsic for the product of `height` rows with a panel of this width. It adds to their sums, or sets them."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         matrix, panel, sums = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 2, 3))
@@ -40,17 +40,18 @@ def _adder(height: int, width: int) -> Any:
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for row, there, total in zip(rows, present, totals, strict=True):
             with builder.if_then(there, likely=True):
-                result = builder.gep(results, [row])
-                builder.store(builder.fadd(builder.load(result, align=4), builder.load(total)), result, align=4)
+                result, found = builder.gep(results, [row]), builder.load(total)
+                builder.store(builder.fadd(builder.load(result, align=4), found) if adds else found, result, align=4)
 
     @intrinsic
-    def add_rows(_: Any, matrix: Any, first: Any, panel: Any, sums: Any) -> Any:
+    def multiply_rows(_: Any, matrix: Any, first: Any, panel: Any, sums: Any) -> Any:
         return types.void(matrix, types.intp, panel, sums), generate
 
-    return add_rows
+    return multiply_rows
 
 
-_add_wide, _add_narrow = _adder(ROWS, PANEL), _adder(_NARROW_ROWS, NARROW)
+_add_wide, _put_wide = (_multiplier(ROWS, PANEL, adds) for adds in (True, False))
+_add_narrow = _multiplier(_NARROW_ROWS, NARROW, adds=True)
 
 
 @njit
@@ -62,6 +63,13 @@ def add_product(matrix: np.ndarray, panel: np.ndarray, sums: np.ndarray) -> None
     else:
         for first in range(0, len(matrix), _NARROW_ROWS):
             _add_narrow(matrix, first, panel, sums)
+
+
+@njit
+def put_product(matrix: np.ndarray, panel: np.ndarray, sums: np.ndarray) -> None:
+    """As `add_product` on sums of zero, and PANEL wide."""
+    for first in range(0, len(matrix), ROWS):
+        _put_wide(matrix, first, panel, sums)
 
 
 @njit

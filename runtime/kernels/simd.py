@@ -5,6 +5,7 @@ LLVM does not vectorise the quantised layouts well from scalar loops, so the vec
 
 from collections.abc import Iterator, Sequence
 from functools import partialmethod
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,22 @@ from numba.extending import intrinsic
 
 from voxgate.files.ggml import TYPES, TensorType
 from voxgate.runtime.kernels.formats import LANES, UNPACK
+from voxgate.runtime.kernels.panels import AVX512
 
 _FLOAT, _BYTE, _SHORT, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _LONG = ir.IntType(64)
 _VECTOR, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+_WIDTH = 16 if AVX512 else 8  # floats in a register
+_REGISTER = ir.VectorType(_FLOAT, _WIDTH)
 
 
 def block_dtype(kind: TensorType) -> np.dtype:
     """A record whose field name tells the intrinsics which code to generate."""
     return np.dtype([(kind.name, f"S{kind.nbytes((max(LANES, kind.block_weights),))}")])
+
+
+def _type_of(record: Any) -> TensorType:
+    return TYPES[next(iter(record.fields))]
 
 
 class _Lanes:
@@ -107,7 +115,7 @@ class _Block:
 
 def _walk(builder: Any, record: Any, rows: list[Any], count: Any, ahead: Any) -> Iterator[tuple[Any, Any]]:
     """Emit a loop over `count` blocks of each row. Yield the next vector of weights of each, and its index."""
-    kind = TYPES[next(iter(record.fields))]
+    kind = _type_of(record)
     with cgutils.for_range(builder, count) as loop:
         blocks = [_Block(builder, builder.gep(row, [loop.index])) for row in rows]
         for block in blocks:
@@ -118,8 +126,8 @@ def _walk(builder: Any, record: Any, rows: list[Any], count: Any, ahead: Any) ->
 
 
 def _arrays(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
-    """The first two arguments."""
-    return [context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 1)]
+    pairs = zip(signature.args, arguments, strict=True)
+    return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
 
 
 @intrinsic
@@ -135,39 +143,55 @@ def widen_row(_: Any, blocks: Any, out: Any) -> Any:
     return types.void(blocks, out), generate
 
 
+def _registers(builder: Any, vector: Any) -> list[Any]:
+    parts = ([*range(start, start + _WIDTH)] for start in range(0, LANES, _WIDTH))
+    return [builder.shuffle_vector(vector, vector, ir.VectorType(_INT, _WIDTH)(part)) for part in parts]
+
+
 def _sum_of_lanes(builder: Any, vector: Any) -> Any:
-    signature = ir.FunctionType(_FLOAT, [_FLOAT, _VECTOR])
-    add = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.fadd.v{LANES}f32")
+    signature = ir.FunctionType(_FLOAT, [_FLOAT, _REGISTER])
+    add = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.fadd.v{_WIDTH}f32")
     return builder.call(add, [_FLOAT(0), vector], fastmath=["reassoc"])
 
 
-def dots(height: int, tokens: int) -> Any:
-    """An intrinsic for the products of the first `height` rows of weights with the first `tokens` inputs.
+def _first_rows(builder: Any, array: Any, count: int) -> tuple[list[Any], list[Any]]:
+    """Their numbers and their addresses. If the array has fewer, its last stands for the rest."""
+    present, length = cgutils.unpack_tuple(builder, array.shape)
+    last = builder.sub(present, _LONG(1))
+    numbers = [builder.select(builder.icmp_signed("<", _LONG(n), last), _LONG(n), last) for n in range(count)]
+    return numbers, [builder.gep(array.data, [builder.mul(number, length)]) for number in numbers]
 
-    It returns them by input, then by row. If there are fewer rows, the last is read again.
-    """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (blocks, x), record = _arrays(context, builder, signature, arguments), signature.args[0].dtype
-        present, count = cgutils.unpack_tuple(builder, blocks.shape)
-        last = builder.sub(present, _LONG(1))
-        numbers = [builder.select(builder.icmp_signed("<", _LONG(n), last), _LONG(n), last) for n in range(height)]
-        rows = [builder.gep(blocks.data, [builder.mul(number, count)]) for number in numbers]
-        columns = builder.extract_value(x.shape, 1)
-        starts = (builder.gep(x.data, [builder.mul(columns, _LONG(token))]) for token in range(tokens))
-        inputs = [builder.bitcast(start, _VECTOR.as_pointer()) for start in starts]
-        sums = [[cgutils.alloca_once_value(builder, _VECTOR([0.0] * LANES)) for _ in rows] for _ in inputs]
+def rows_at_once(kind: TensorType, tokens: int) -> int:
+    """As many rows of weights as leave registers to unpack them in, beside their sums with these inputs."""
+    if AVX512 or tokens == 1:
+        return 4
+    return 2 if kind.quantised else 3
+
+
+def dots(tokens: int) -> Any:
+    """An intrinsic that puts the products of the first `rows_at_once` with the first `tokens` inputs into `out`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (blocks, x, out), record = _arrays(context, builder, signature, arguments), signature.args[0].dtype
+        height, count = rows_at_once(_type_of(record), tokens), builder.extract_value(blocks.shape, 1)
+        row_numbers, rows = _first_rows(builder, blocks, height)
+        input_numbers, inputs = _first_rows(builder, x, tokens)
+        sums = [[cgutils.alloca_once_value(builder, _REGISTER([0.0] * _WIDTH)) for _ in rows] for _ in inputs]
         for weights, at in _walk(builder, record, rows, count, builder.mul(count, _LONG(height * record.size))):
-            for vectors, totals in zip(inputs, sums, strict=True):
-                values = builder.load(builder.gep(vectors, [at]), align=4)
-                for row, total in zip(weights, totals, strict=True):
-                    product = builder.fmul(row, values, flags=["contract"])
-                    builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        found = [_sum_of_lanes(builder, builder.load(total)) for totals in sums for total in totals]
-        return context.make_tuple(builder, signature.return_type, found)
+            values = [builder.gep(builder.bitcast(start, _VECTOR.as_pointer()), [at]) for start in inputs]
+            value_parts = [_registers(builder, builder.load(pointer, align=4)) for pointer in values]
+            weight_parts = [_registers(builder, vector) for vector in weights]
+            for part, token, row in product(range(LANES // _WIDTH), range(tokens), range(height)):
+                term = builder.fmul(weight_parts[row][part], value_parts[token][part], flags=["contract"])
+                builder.store(builder.fadd(builder.load(sums[token][row]), term, flags=["contract"]), sums[token][row])
+        for token, row in product(range(tokens), range(height)):
+            cell = [input_numbers[token], row_numbers[row]]
+            target = cgutils.get_item_pointer(context, builder, signature.args[2], out, cell)
+            builder.store(_sum_of_lanes(builder, builder.load(sums[token][row])), target)
 
     @intrinsic
-    def products(_: Any, blocks: Any, x: Any) -> Any:
-        return types.UniTuple(types.float32, height * tokens)(blocks, x), generate
+    def products(_: Any, blocks: Any, x: Any, out: Any) -> Any:
+        return types.void(blocks, x, out), generate
 
     return products
