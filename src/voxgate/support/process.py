@@ -1,5 +1,6 @@
 """Settings for a process that is voxgate's own. The library leaves its caller's alone."""
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -7,6 +8,7 @@ import platform
 
 def tune() -> None:
     gc.set_threshold(100_000)  # by default, a fifth of the time to import transformers goes to the collector
+    atexit.register(gc.freeze)  # its last sweep over torch's objects would delay the exit by most of a second
     # glibc hands each large activation back to the kernel, and faulting it in again costs a tenth of a run.
     if platform.libc_ver()[0] == "glibc":
         mmap_threshold, trim_threshold = -3, -1
