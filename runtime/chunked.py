@@ -23,8 +23,6 @@ from voxgate.support.terminal import progress
 
 _CHUNK_TOKENS = CHUNK_SAMPLES // TOKEN_SAMPLES
 _PREFILL_TOKENS = 512
-# Fast speech takes about 8 tokens a second. The answer to a prompt need not follow the audio's length.
-_TOKENS_A_SECOND, _SPARE_TOKENS, _ANSWER_TOKENS = 25, 64, 2048
 _LOOP_TOKENS, _LOOP_REPEATS = 256, 8
 
 
@@ -120,15 +118,10 @@ def _decode(model: Model, prompt: list[int], audio: Tensor, limit: _Limit, draft
             picks = yield Step(past, tokens[-1:], audio[:0], draft())
 
 
-def token_budget(seconds: float, request: Request) -> int:
-    """More tokens than so much audio can explain."""
-    return math.ceil(_TOKENS_A_SECOND * seconds) + (_ANSWER_TOKENS if request.prompt else _SPARE_TOKENS)
-
-
 def generate(model: Model, samples: np.ndarray, request: Request, drafts: Drafts) -> Run[Transcript]:
     chunks, seconds = math.ceil(len(samples) / CHUNK_SAMPLES), len(samples) / SAMPLE_RATE
     prompt = prompt_ids(model.tokenizer, request, chunks)
-    limit = _Limit(request.max_tokens, token_budget(seconds, request), model.hp.decoder.positions - len(prompt))
+    limit = _Limit(request.max_tokens, request.token_budget(seconds), model.hp.decoder.positions - len(prompt))
     tokens = yield from _decode(model, prompt, encode(model, samples), limit, drafts)
     stop = _stop_reason(tokens, limit)
     assert stop

@@ -1,10 +1,14 @@
 """What a user asks of a model."""
 
+import math
 from dataclasses import dataclass
 
 from voxgate.errors import VoxgateError
 from voxgate.model.family import FAMILIES
 from voxgate.model.hparams import DELAYS, SAMPLE_RATE, TOKEN_MS, Hyperparameters
+
+# Fast speech takes about 8 tokens a second. The answer to a prompt need not follow the audio's length.
+_TOKENS_A_SECOND, _SPARE_TOKENS, _ANSWER_TOKENS = 25, 64, 2048
 
 
 def language_name(code: str) -> str:
@@ -44,6 +48,10 @@ class Request:
     def delay(self, hp: Hyperparameters) -> int:
         """The delay in tokens; 0 for a 2507 model."""
         return (self.delay_ms or 0) // TOKEN_MS or hp.delay or 0
+
+    def token_budget(self, seconds: float) -> int:
+        """More tokens than so much audio can explain."""
+        return math.ceil(_TOKENS_A_SECOND * seconds) + (_ANSWER_TOKENS if self.prompt else _SPARE_TOKENS)
 
     def validate(self, hp: Hyperparameters) -> None:
         """Refuse what this model cannot do."""

@@ -18,7 +18,6 @@ from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candida
 from voxgate.parity.engines.llama_cpp.builds import find_build
 from voxgate.parity.engines.llama_cpp.orders import Orders
 from voxgate.request import Request
-from voxgate.runtime.chunked import token_budget
 from voxgate.support import cache
 
 _LINES_SHOWN = 3
@@ -77,5 +76,5 @@ class LlamaCpp(Transcriber):
         return Candidate(Dump(folder), request, arithmetic, "llama.cpp's own", tuple(notes))
 
     def transcribe(self, job: Job, folder: Path) -> str:
-        self._run_child(job, folder, [], token_budget(len(job.samples) / SAMPLE_RATE, job.request))
+        self._run_child(job, folder, [], job.request.token_budget(len(job.samples) / SAMPLE_RATE))
         return Dump(folder).text()
