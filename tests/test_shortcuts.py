@@ -1,6 +1,8 @@
 """Speed changes no verdict: not the shortcuts, not the cache, not a selection of gates."""
 
+import math
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -24,11 +26,12 @@ from tests.planted import PLANTS
 from voxgate import api
 from voxgate.audio import load_audio
 from voxgate.errors import VoxgateError
-from voxgate.model.gates import PROJECTED
+from voxgate.model.gates import HIDDEN, PROJECTED
 from voxgate.parity.engines.bundled import RUNTIME
-from voxgate.parity.judging import search
+from voxgate.parity.judging import search, tree
 from voxgate.parity.judging.trace import Trace
-from voxgate.parity.reference import savings, stage
+from voxgate.parity.judging.wording import Wording
+from voxgate.parity.reference import savings, stage, weights
 from voxgate.parity.reference.model import Reference
 from voxgate.parity.reference.stage import Loaded
 from voxgate.request import Request
@@ -139,7 +142,30 @@ def test_the_ways_for_large_models_decode_alike(family, monkeypatch):
     case = case_of(family, SHORT)
     audio = Trace(case)[PROJECTED]
     wanted = search.greedy(case, audio, 12)
-    for module, name in ((savings, "LARGE"), (stage, "LARGE"), (search, "_KEPT_WIDENED")):
+    for module, name in ((savings, "LARGE"), (stage, "LARGE"), (weights, "LARGE"), (tree, "_KEPT_WIDENED")):
         monkeypatch.setattr(module, name, 5000)
     monkeypatch.setattr(savings, "_TILE", 9000)
     assert search.greedy(case_of(family, SHORT), audio, 12) == wanted
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5])
+def test_a_product_with_stored_weights_is_that_with_widened_ones(rows, monkeypatch):
+    monkeypatch.setattr(savings, "_TILE", 9000)
+    x, weight, bias = torch.randn(1, rows, 1001), torch.randn(37, 1001).bfloat16(), torch.randn(37)
+    with savings.faster_products():
+        found = torch.nn.functional.linear(x, weight, bias)
+    assert relative(found, x.double() @ weight.double().T + bias) < 1e-6
+
+
+def test_a_text_is_followed_in_few_passes_and_as_a_whole_pass_would(stages_run):
+    case = case_of("speaking-2507", LONG)
+    trace, prompter = Trace(case), case.reference.prompter
+    tokens = search.greedy(case, trace[PROJECTED], 200)
+    wording = Wording(prompter, prompter.text(tokens).strip(), False, (), eos_must_end=True)
+    for draft in (wording.usual_tokens_after, lambda *given: [*wording.usual_tokens_after(*given)[:3], 1000, 1001]):
+        guessing = mock.Mock(wraps=wording, most_tokens=wording.most_tokens, usual_tokens_after=draft)
+        stages_run.clear()
+        spelling = search.spelling_path(case, trace[PROJECTED], guessing, {}, math.inf, 1)
+        assert spelling.tokens == tokens and stages_run.count(("logits", False)) < len(tokens) / 2
+        trace.decode(tokens[:-1], [0])
+        assert relative(spelling.hidden, trace[HIDDEN]) < 1e-5

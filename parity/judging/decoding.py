@@ -62,18 +62,23 @@ def stepwise(assumed: Assumptions, case: Case) -> Assumptions:
     return assumed.with_convention(Convention.SHORT_BATCHES) if in_f16 else assumed
 
 
-def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int], shortcuts: bool = False) -> list[Choice]:
+def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int], exact: Tensor | None = None) -> list[Choice]:
     """As a port makes its choices that decodes token by token, with no help from its dumped decoder gates.
 
-    With `shortcuts`, only the first imitation is run if it clears every token: more can only allow more.
+    `exact` is what the head read when a search found these tokens. With it, imitations are run only until every token
+    is cleared: more can only allow more.
     """
     unaided, variations = scene.unaided(tokens[:-1]), assumed.variations
-    hidden = unaided.hidden(variations[:2] if shortcuts else variations)
+    if exact is None:
+        return weigh(scene.case, assumed, unaided.hidden(variations), tokens)
+    hidden = [exact]
     choices = weigh(scene.case, assumed, hidden, tokens)
-    lost = sum(choice.lead / (choice.allowed or 1e-30) for choice in choices)
-    if lost <= 1 or len(hidden) == len(variations):
-        return choices
-    return weigh(scene.case, assumed, hidden + unaided.hidden(variations[2:]), tokens)
+    for more in filter(None, (variations[1:2], variations[2:])):
+        if sum(choice.lead / (choice.allowed or 1e-30) for choice in choices) <= 1:
+            break
+        hidden += unaided.hidden(more)
+        choices = weigh(scene.case, assumed, hidden, tokens)
+    return choices
 
 
 def dumped_tokens(case: Case, reader: Reader) -> list[int]:
@@ -114,7 +119,7 @@ def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor, shortc
     hurried = bool(narrow and max(narrow.errors.values()) <= _AS_CLOSE * narrow.errors[0])
     guess = narrow if narrow and hurried else search(math.inf, BRANCHES)
     if guess.strays:  # a right port leaves the greedy path only at near-ties
-        choices = weigh_unaided(scene, stepwise(assumed, case), guess.tokens, shortcuts)
+        choices = weigh_unaided(scene, stepwise(assumed, case), guess.tokens, guess.hidden if shortcuts else None)
         if not all(choices[step].is_near_tie for step in guess.strays):
             guess = search(max(choice.allowed for choice in choices), BRANCHES)
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)

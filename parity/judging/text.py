@@ -71,8 +71,8 @@ def judge_text_alone(measured: Measured, candidate: Candidate, assumed: Assumpti
     spelling, searched = search(float("inf"), 1), 0.0
     for _ in range(1 + _WIDENINGS):
         weighed = spelling.tokens if spelling.complete else [*spelling.tokens, EOS]
-        quick = measured.recomputer.shortcuts and spelling.complete
-        choices = weigh_unaided(scene, stepwise(assumed, scene.case), weighed, quick)
+        exact = spelling.hidden if measured.recomputer.shortcuts else None
+        choices = weigh_unaided(scene, stepwise(assumed, scene.case), weighed, exact)
         if spelling.complete and first_stray(choices) is None:
             rest = f"Its first {len(weighed)} tokens were followed." if wording.runs_on and EOS not in weighed else ""
             return _passing(wording, weighed, "exact, but for near-ties", rest)

@@ -8,6 +8,7 @@ from voxgate.model.vocabulary import CONTROL_TOKENS, EOS
 from voxgate.parity.reference.prompts import Prompter
 
 _SILENT_TOKENS = 64  # control ids spell nothing, so a text alone sets no end to its tokens
+_LONG_TOKEN = 8  # characters
 
 
 def plain(text: str) -> str:
@@ -36,6 +37,12 @@ class Wording:
 
     def spell(self, tokens: Iterable[int]) -> str:
         return plain(b"".join(map(self.piece, tokens)).decode(errors="replace"))
+
+    def usual_tokens_after(self, spelled: bytes, count: int) -> list[int]:
+        """How the tokenizer would spell what follows, as a trained model nearly always does."""
+        start = len(spelled.decode(errors="replace").replace("\r", "").lstrip())
+        rest = self.text[start : start + count * _LONG_TOKEN]
+        return self.prompter.tokenizer.encode(rest, bos=False, eos=False)[:count]
 
     def _begins_with(self, spelled: bytes) -> bool:
         """The last character may still lack some bytes."""

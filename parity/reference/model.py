@@ -94,13 +94,14 @@ class _Mel(nn.Module):
 class _Table(nn.Module):
     """The embedding or the head, read in slices."""
 
-    def __init__(self, loader: Loader, table: str, shape: tuple[int, int]) -> None:
+    def __init__(self, loader: Loader, table: str, shape: tuple[int, int], widened: bool) -> None:
         super().__init__()
-        self.loader, self.table, self.width = loader, table, shape[1]
+        self.loader, self.table, self.width, self._widened = loader, table, shape[1], widened
         self.slices = [slice(*rows) for rows in row_slices(shape, 1 << 22)]
 
     def _project(self, x: Tensor, rows: slice) -> Tensor:
-        logits, adapter = F.linear(x, self.loader.load(self.table, rows)), self.loader.adapter(self.table, rows)
+        weight = self.loader.load(self.table, rows, self._widened)
+        logits, adapter = F.linear(x, weight), self.loader.adapter(self.table, rows)
         return adapted(adapter, x, logits) if adapter else logits
 
     def forward(self, x: Tensor) -> Tensor:
@@ -211,8 +212,9 @@ class Reference:
         placeholders &= placeholders.cumsum(0) <= len(audio)  # one that the model generates stays a token
         return embedded.masked_scatter(placeholders[:, None], audio)
 
-    def table(self, name: str) -> _Table:
-        return _Table(self.loader, name, (self.config.text_config.vocab_size, self.config.text_config.hidden_size))
+    def table(self, name: str, widened: bool = True) -> _Table:
+        text = self.config.text_config
+        return _Table(self.loader, name, (text.vocab_size, text.hidden_size), widened)
 
     def decoder_stages(self, delay: int) -> Iterator[Stage]:
         def call(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
@@ -229,13 +231,13 @@ class Reference:
             previous = gate
         yield Stage(HIDDEN, (previous,), side, norm, "norm.", _direct)
 
-    def head_stage(self, positions: Sequence[int]) -> Stage:
+    def head_stage(self, positions: Sequence[int], widened: bool = True) -> Stage:
         """The logits after each of these positions, or after the last where a faulty input has too few."""
 
         def call(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
             return forward(x[[min(position, len(x) - 1) for position in positions]])
 
-        return Stage(ALL_LOGITS, (HIDDEN,), Side.DECODER, self.table(self.head), "", call, table=self.head)
+        return Stage(ALL_LOGITS, (HIDDEN,), Side.DECODER, self.table(self.head, widened), "", call, table=self.head)
 
 
 def _batched(forward: Callable[..., Tensor], x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from voxgate.parity.reference.overrides import Overrides
 
 LARGE = 1 << 19  # weights
 _TILE = 1 << 20
+_FEW_ROWS = 4
 _MOST_KEPT = 1 << 23  # values in a product's input
 # A block's layers from which on, and up to which, each row depends only on itself.
 _ROWWISE_FROM = ("o_proj", "out_proj", "fc1", "gate_proj", "up_proj")
@@ -23,10 +24,17 @@ _ROWWISE_TO = ("o_proj", "out_proj", "fc2", "down_proj")
 def faster_products() -> Overrides:
     """In float32 as before, by oneDNN. On AMD's processors that is over twice as fast as torch's default."""
 
+    def with_stored(original: Any, x: Tensor, weight: Tensor) -> Tensor:
+        if weight.dtype == torch.bfloat16 and x.shape[:-1].numel() <= _FEW_ROWS:
+            from voxgate.parity.reference.bfloat16 import multiply  # numba, which only a large model's decoding needs
+
+            return multiply(x, weight)
+        tiles = weight.split(max(1, _TILE // weight.shape[1]))  # each is widened in the processor's cache
+        return torch.cat([linear(original, x, tile.float()) for tile in tiles], -1)
+
     def linear(original: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.dtype != x.dtype:  # widened in the processor's cache, a tile at a time
-            tiles = weight.split(max(1, _TILE // weight.shape[1]))
-            product = torch.cat([linear(original, x, tile.float()) for tile in tiles], -1)
+        if weight.dtype != x.dtype:
+            product = with_stored(original, x, weight)
             return product if bias is None else product + bias
         if weight.numel() < LARGE or not (x.numel() and x.is_cpu and torch.backends.mkldnn.is_available()):
             return original(x, weight, bias)

@@ -78,11 +78,7 @@ class Loaded:
 
     def __init__(self, stage: Stage, loader: Loader, widened: bool = True) -> None:
         """If not `widened`, a block's large matrices stay as they are stored. That is faster for a few rows."""
-
-        def load(name: str) -> Tensor:
-            stored = None if widened or not stage.stack else loader.unwidened(name, LARGE)
-            return loader.load(name) if stored is None else stored
-
+        load = partial(loader.load, widened=widened or not stage.stack)
         self.stage, self._storage = stage, loader.storage
         self.tensors = {name: load(stage.prefix + name) for name, _ in stage.module.named_parameters()}
         adapters = ((name, loader.adapter(stage.prefix + name)) for name in self.tensors)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from voxgate.parity.reference.savings import LARGE
 from voxgate.parity.reference.tensors import Stored, index
 from voxgate.support import cache
 from voxgate.support.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
@@ -131,16 +132,20 @@ class Loader:
                 )
         return down, up, factor
 
-    def unwidened(self, name: str, least: int) -> Tensor | None:
-        """A matrix of at least so many weights in its stored type, if `load` would only widen it."""
-        home = self._homes[name]
-        changed = name in self._adapter or self._native or (self.storage and self.storage.is_rounded(name))
-        if changed or self.device != "cpu" or len(home.shape) != 2 or math.prod(home.shape) < least:
-            return None
-        return home.as_stored(EVERY_ROW)
+    def _may_stay_stored(self, name: str) -> bool:
+        """Whether it is a large matrix that `load` would only widen."""
+        if name in self._adapter or self._native or (self.storage and self.storage.is_rounded(name)):
+            return False
+        shape = self._homes[name].shape
+        return self.device == "cpu" and len(shape) == 2 and math.prod(shape) >= LARGE
 
-    def load(self, name: str, rows: slice = EVERY_ROW) -> Tensor:
-        """The tensor, moved by the candidate's rounding of it and by nothing else that the converter did."""
+    def load(self, name: str, rows: slice = EVERY_ROW, widened: bool = True) -> Tensor:
+        """The tensor, moved by the candidate's rounding of it and by nothing else that the converter did.
+
+        If not `widened`, it may come in its stored type, for `faster_products`.
+        """
+        if not widened and self._may_stay_stored(name):
+            return self._homes[name].as_stored(rows)
         tensor = self._base(name, rows)
         if self.storage and (rounding := self.storage.rounding(name, rows)):
             stored, exact = (part.to(self.device) for part in rounding)
