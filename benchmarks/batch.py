@@ -1,6 +1,7 @@
 """Batches and drafts on full-2602, beside plain decoding: python -m benchmarks.batch"""
 
 import random
+import sys
 import time
 from unittest import mock
 
@@ -13,6 +14,14 @@ from voxgate.model.vocabulary import STREAMING_PAD
 from voxgate.support.process import tune
 
 CLIPS, PAD_SHARE = 8, 0.65
+DELAY = "--delay-ms", 2400  # transcribe.cpp has no other offline
+ENGINE = """
+import os, sys, soundfile, transcribe_cpp as engine
+model = engine.Model(sys.argv[1], backend="cpu")
+assert model.capabilities.supports_spec_decode
+clips = [soundfile.read(path, dtype="float32")[0] for path in sys.argv[2:]]
+assert all(result.text for result in model.session(n_threads=os.cpu_count()).run_batch(clips, spec_k_drafts=1))
+"""
 
 
 def batch(gguf, audio, work):
@@ -20,16 +29,18 @@ def batch(gguf, audio, work):
     samples, clips = load_audio(audio), [work / f"clip{n}.wav" for n in range(CLIPS)]
     for n, path in enumerate(clips):
         soundfile.write(path, samples[n * 100 :] * (1 - n / 10), 16000)
-    together = voxgate("transcribe", gguf, *clips)
+    together = voxgate("transcribe", gguf, *clips, *DELAY)
     with snapshot(work) as before:
         env = {"PYTHONPATH": str(before / "src")}
         measure(*VOXGATE, "transcribe", converted("wide-2602", "bf16", work), audio, env=env, cwd=before)  # compiles
-        single = measure(*VOXGATE, "transcribe", gguf, audio, env=env, cwd=before)
+        single = measure(*VOXGATE, "transcribe", gguf, audio, *DELAY, env=env, cwd=before)
     ratio = together.seconds / (CLIPS * single.seconds)
     print(
         f"{CLIPS} clips: {together.seconds:.0f} s and {together.gigabytes:.1f} GB, "
         f"{ratio:.2f} times {CLIPS} single runs before ({single.seconds:.0f} s each)"
     )
+    engine = measure(sys.executable, "-c", ENGINE, gguf, *clips)
+    print(f"that is {together.seconds / engine.seconds:.2f} times transcribe.cpp's run_batch ({engine.seconds:.0f} s)")
 
 
 def with_pads(model):

@@ -1,6 +1,7 @@
 """Whole processes, measured from outside."""
 
 import argparse
+import mmap
 import os
 import platform
 import signal
@@ -63,6 +64,19 @@ def converted(name, kind, work):
     os.sync()
     warm(gguf)
     return gguf
+
+
+@contextmanager
+def key_changed(gguf, ending, value):
+    """For a while, the number whose key has this ending is these bytes."""
+    with open(gguf, "r+b") as file, mmap.mmap(file.fileno(), 1 << 20) as header:
+        start = header.find(ending.encode()) + len(ending) + 4
+        place = slice(start, start + len(value))
+        original, header[place] = header[place], value
+        try:
+            yield
+        finally:
+            header[place] = original
 
 
 @contextmanager

@@ -1,20 +1,17 @@
 """The runtime beside transcribe.cpp, on the same file and cores: python -m benchmarks.speed"""
 
 import json
-import mmap
 import shutil
 import struct
 import sys
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 
-from benchmarks.common import benchmark, converted, measure, voxgate
+from benchmarks.common import benchmark, converted, key_changed, measure, voxgate
 from voxgate.audio import load_audio
 
 TOKENS, ROUNDS = 32, 2
-EOS_KEY = b"tokenizer.ggml.eos_token_id"
 
 # Timed without voxgate's imports. With a dump folder it stops once step 8 is there.
 ENGINE = """
@@ -39,7 +36,9 @@ else:
 # The best that these cores do in float32 multiply-adds on data in their first cache, and in reading memory.
 LIMITS = """
 import time, numba, torch
+from voxgate.files.ggml import TYPES
 from voxgate.runtime.kernels.panels import PANEL, add_product, aligned_zeros
+from voxgate.runtime.kernels.products import Multiplier
 def best(work):
     times = []
     for _ in range(12):
@@ -54,23 +53,14 @@ def products(cores):
         for _ in range(20000):
             add_product(matrix, panel, sums)
 cores, large = numba.get_num_threads(), torch.ones(1 << 29)
-print(2 * 12 * 96 * PANEL * 20000 * cores / best(lambda: products(cores)), 4 * len(large) / best(large.sum))
+weights, row = Multiplier(large.view(-1, 4096).numpy(), TYPES["F32"]), torch.ones(1, 4096).numpy()
+reading = min(best(large.sum), best(lambda: weights(row)))
+print(2 * 12 * 96 * PANEL * 20000 * cores / best(lambda: products(cores)), 4 * len(large) / reading)
 """
 
 
 def engine(gguf, samples, feed=0, env=None):
     return measure(sys.executable, "-c", ENGINE, gguf, samples, feed, env=env)
-
-
-@contextmanager
-def stopping_at(gguf, token):
-    with open(gguf, "r+b") as file, mmap.mmap(file.fileno(), 1 << 20) as header:
-        at = header.find(EOS_KEY) + len(EOS_KEY) + 4
-        original, header[at : at + 4] = header[at : at + 4], struct.pack("<I", token)
-        try:
-            yield
-        finally:
-            header[at : at + 4] = original
 
 
 def engine_for_32_tokens(gguf, samples, work):
@@ -83,7 +73,7 @@ def engine_for_32_tokens(gguf, samples, work):
     shutil.rmtree(dump)
 
     def run():
-        with stopping_at(gguf, token):
+        with key_changed(gguf, "tokenizer.ggml.eos_token_id", struct.pack("<I", token)):
             result = engine(gguf, samples)
         result.seconds += (TOKENS - 1) * step
         return result
