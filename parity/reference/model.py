@@ -97,7 +97,7 @@ class _Table(nn.Module):
     def __init__(self, loader: Loader, table: str, shape: tuple[int, int], widened: bool) -> None:
         super().__init__()
         self.loader, self.table, self.width, self._widened = loader, table, shape[1], widened
-        self.slices = [slice(*rows) for rows in row_slices(shape, 1 << 22)]
+        self.slices = [slice(*rows) for rows in row_slices(shape, 1 << (22 if widened else 24))]
 
     def _project(self, x: Tensor, rows: slice) -> Tensor:
         weight = self.loader.load(self.table, rows, self._widened)

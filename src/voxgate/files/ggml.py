@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from voxgate.files.gguf_package import constants
@@ -33,11 +34,7 @@ WEIGHT_TYPES = (*FLOATS, *(name for name, kind in TYPES.items() if kind.quantise
 
 
 def float_dtype(name: str) -> np.dtype:
-    if name != "BF16":
-        return np.dtype({"F32": np.float32, "F16": np.float16}[name])
-    import ml_dtypes  # slow to load, and neither the runtime nor `inspect` needs it
-
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype({"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}[name])
 
 
 @cache
