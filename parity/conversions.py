@@ -14,11 +14,10 @@ from voxgate.support import cache
 
 def converted(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
     checkpoint = build.labelled(checkpoint)
-    content = cache.digest_files(checkpoint.files.all())
     converter = cache.digest_code(Path(convert.__file__).parent)
     identity = [source and replace(source, folder=Path()) for source in (checkpoint.source, checkpoint.base)]
     choices = build.type.upper(), list(build.type_for), build.layout_for(checkpoint.hp.family)
-    key = cache.digest(environment_digest(), converter, content, identity, checkpoint.card, choices)
+    key = cache.digest(environment_digest(), converter, checkpoint.files.digest, identity, checkpoint.card, choices)
     entry = cache.entry("gguf", key, lambda folder: write([api.plan_for(checkpoint, build)], folder))
     main = min(entry.glob("*.gguf"), key=lambda path: len(path.name))  # an mmproj's name is longer
     return ModelFiles.open(main)

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 
 from voxgate.errors import VoxgateError
-from voxgate.support import downloads
+from voxgate.support import cache, downloads
 from voxgate.support.terminal import log
 
 PUBLISHED = {
@@ -68,6 +69,10 @@ class CheckpointFiles:
     def all(self) -> list[Path]:
         adapter = [self.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)] if self.adapter else []
         return [self.config, *self.weights, self.tekken, *filter(None, [self.frontend]), *adapter]
+
+    @cached_property
+    def digest(self) -> str:
+        return cache.digest_files(self.all())
 
 
 def is_repo_id(name: str) -> bool:
