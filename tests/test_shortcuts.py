@@ -18,11 +18,12 @@ from tests.helpers import (
     dumped,
     editing_tensors,
     excerpt,
+    faults_of,
     gguf,
     model,
     relative,
 )
-from tests.planted import PLANTS
+from tests.planted import PLANTS, planted_dump
 from voxgate import api
 from voxgate.audio import load_audio
 from voxgate.errors import VoxgateError
@@ -35,6 +36,7 @@ from voxgate.parity.reference import savings, stage, weights
 from voxgate.parity.reference.model import Reference
 from voxgate.parity.reference.stage import Loaded
 from voxgate.request import Request
+from voxgate.runtime.layers import Norm
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,21 @@ def test_a_planted_fault_is_judged_alike_in_every_way(plant, arithmetic):
     """`python -m tests.sensitivity --every-way` does this for all plants."""
     outcome = sensitivity.run(plant, arithmetic, every_way=True)
     assert len(outcome.other_ways) == 2 and not outcome.depends_on_the_way
+
+
+@pytest.mark.parametrize(("name", "side"), [("wide-2507", "enc"), ("wide-2602", "dec")])
+def test_an_unlisted_number_under_the_noise_is_found_either_way(name, side, tmp_path):
+    """The first rows and the first gate show only that it is not the usual wrong value."""
+
+    def wrong_eps(loaded, _):
+        for module in getattr(loaded, side).modules():
+            if isinstance(module, Norm):
+                module.eps = 3e-5
+
+    dump, request = planted_dump(name, tmp_path, wrong_eps), Request(max_tokens=12 if side == "enc" else None)
+    for shortcuts in (True, False):
+        report = checked(name, candidate=dump, arithmetic="f16", shortcuts=shortcuts, request=request)
+        assert faults_of(report) == [(f"{side}.block.0.out", f"{side}-norm-eps")]
 
 
 @pytest.fixture

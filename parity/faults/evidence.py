@@ -85,6 +85,11 @@ class Estimate:
         return self.spread <= _WIDEST_SPREAD and abs(self.share) > max(0.5, 6 * self.spread)
 
     @property
+    def may_be_some(self) -> bool:
+        """Whether more evidence could show that."""
+        return bool(self.energy) and abs(self.share) + 2 * self.spread > 0.5
+
+    @property
     def explained(self) -> float:
         """How much smaller the squared residual is without the signature."""
         return (2 * self.share - 1) * self.energy

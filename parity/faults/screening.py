@@ -1,7 +1,7 @@
 """Look in the gates that hold for known faults below their noise."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from voxgate.model.gates import Side
@@ -22,6 +22,7 @@ from voxgate.parity.report.result import Screened, Status
 
 _SCREENED_BLOCKS = 4  # of each stack
 _OPEN = (Screened.CANNOT_TELL, Screened.PRESENT)
+_EXERCISED = (*_OPEN, Screened.ABSENT)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,16 @@ def screened(measured: Measured, diagnosis: Diagnosis) -> Iterator[Subject]:
             yield subject
 
 
+def _can_be_fitted(form: Form) -> bool:
+    return bool(form.number and form.number.scale is not Scale.WHOLE)
+
+
+def _is_open(samples: list[Sample], form: Form, unsettled: Collection[Screened] = _OPEN) -> bool:
+    """A number that is not its usual wrong value may still be another."""
+    found = estimate(samples, {form: 1})
+    return found.verdict in unsettled or (_can_be_fitted(form) and found.may_be_some)
+
+
 def _samples(measured: Measured, diagnosis: Diagnosis, wanted: list[Form], sketch: bool) -> list[Sample]:
     """Evidence from each gate that can settle an open question."""
     scene, samples = measured.scene, list[Sample]()
@@ -55,7 +66,7 @@ def _samples(measured: Measured, diagnosis: Diagnosis, wanted: list[Form], sketc
         forms = applicable(scene, subject, assumed, wanted)
         # Among inner gates, a fault shows only at its own operation.
         unsettled = (*_OPEN, Screened.NOT_EXERCISED) if subject.stage.given else _OPEN
-        if forms := [form for form in forms if form not in tried or estimate(samples, {form: 1}).verdict in unsettled]:
+        if forms := [form for form in forms if form not in tried or _is_open(samples, form, unsettled)]:
             samples += _of_subject(measured, subject, assumed, forms, sketch)
     return samples
 
@@ -68,9 +79,7 @@ def _of_subject(
     if not (sketch and sketches.can_be_sketched(scene, subject)):
         return [evidence.sample(scene, subject, assumed, forms)]
     few = sketches.sketch(measured, subject, assumed, forms)
-    verdicts = {form: estimate([few], {form: 1}).verdict for form in forms}
-    unsure = [form for form in forms if form.fault.in_few_rows and verdicts[form] is Screened.ABSENT]
-    left_open = [form for form in forms if verdicts[form] in _OPEN or form in unsure]
+    left_open = [form for form in forms if _is_open([few], form, _EXERCISED if form.fault.in_few_rows else _OPEN)]
     few.tried -= set(left_open)
     return [few, evidence.sample(scene, subject, assumed, left_open)] if left_open else [few]
 
@@ -93,7 +102,7 @@ def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, li
 def _refitted(measured: Measured, diagnosis: Diagnosis, samples: list[Sample], form: Form) -> Form:
     """A number that is only a little wrong shows as some share of the signature of its usual wrong value."""
     found = estimate(samples, {form: 1})
-    if not (form.number and form.number.scale is not Scale.WHOLE and found.is_clearly_some):
+    if not (_can_be_fitted(form) and found.is_clearly_some):
         return form
     seen_clearly = any((known.place, known.value) == (form.place, form.value) for known in diagnosis.known.forms)
     if seen_clearly and found.verdict is Screened.PRESENT:

@@ -42,7 +42,8 @@ def _cached_changes(
         np.savez(folder / "changes.npz", *((rows - clean).cpu().numpy() for rows in others))
 
     case, code = trace.case, cache.digest_code(Path(__file__).parent)
-    asked = assumed.arithmetic, [form.label for form in forms], segment.origin, subject.every(stride)
+    rounding = assumed.arithmetic, sorted(assumed.conventions)
+    asked = rounding, [form.label for form in forms], segment.origin, subject.every(stride)
     key = cache.digest(code, trace.key(subject.gate.name), len(case.samples), case.delay, case.streamed, asked)
     with np.load(cache.entry("signatures", key, build) / "changes.npz") as changes:
         return [torch.from_numpy(rows).to(case.reference.device) for rows in changes.values()]

@@ -1,9 +1,9 @@
 """Ways in which right ports differ from the reference. Each is accepted, with a line that says so."""
 
-from enum import Enum
+from enum import StrEnum
 
 
-class Convention(Enum):
+class Convention(StrEnum):
     # In what a port dumps.
     MEL_BY_FRAME = "The mel is stored as [frames, mels], as its shape says."
     ROPE_PAIRS = "q and k are in the order for RoPE on adjacent pairs, as in Mistral's own files."

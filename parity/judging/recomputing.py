@@ -103,7 +103,8 @@ class Recomputer:
             at = Comparison.with_the_trace(found, unaided[subject.rows], drift)
             if self._suffices(scene, subject, at):
                 return grade(scene, subject, subject.gate, at, self.declared)
-        asked = self.declared.arithmetic[subject.gate.side], self.declared.arithmetic.enc, scene.case.streamed
+        arithmetic, conventions = self.declared.arithmetic, sorted(self.declared.conventions)
+        asked = arithmetic[subject.gate.side], arithmetic.enc, conventions, scene.case.streamed
         port = self._history, subject.stage.given, subject.rows, digest_rows(found), len(self.declared.variations)
         return shortcuts.remembered_pass(cache.digest(self.traces.stored.key(subject.gate.name), asked, port), isolate)
 
