@@ -40,8 +40,7 @@ convert: $(READY)
 	$(PY) -m voxgate convert "$(MODEL)" --type $(TYPE)
 
 test: $(DEV_READY)
-	@$(MAKE) --no-print-directory --jobs 2 lint wheel
-	@$(MAKE) --no-print-directory unit
+	@$(MAKE) --no-print-directory --jobs 3 lint wheel unit
 
 lint: $(DEV_READY)
 	$(PY) -m ruff check .
@@ -53,9 +52,6 @@ wheel: $(DEV_READY)
 	$(PY) .ci/check_wheel.py
 
 # One thread a worker: two full-width workers would fight over the cores.
-# The allocator keeps freed memory, as it does in the command line.
-unit: export MALLOC_MMAP_THRESHOLD_ := 33554432
-unit: export MALLOC_TRIM_THRESHOLD_ := 268435456
 unit: $(DEV_READY)
 	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist worksteal
 

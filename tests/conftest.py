@@ -12,6 +12,9 @@ def pytest_configure(config):
         return
     from hypothesis import settings
 
+    from voxgate.support.process import tune
+
+    tune()
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
     settings.load_profile("seeded")
     if not hasattr(config, "workerinput"):  # one fresh cache for the run, which pytest-xdist's workers inherit
