@@ -1,6 +1,7 @@
 """What the head reads at each step of a known transcript, so that two models can be compared step by step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ class _Recorder:
         return [tokens]
 
     def run(self, model: Model, samples: np.ndarray, request: Request) -> tuple[Transcript, Tensor]:
-        run = transcribing(model, samples, request, drafts_for(model, self._expected or ()))
+        drafts = replace(drafts_for(model, self._expected or ()), whole=True)
+        run = transcribing(model, samples, request, drafts)
         return alone(model, run, self), torch.cat(self.rows)
 
 

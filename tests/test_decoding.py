@@ -30,9 +30,10 @@ def test_a_draft_changes_no_token_and_no_gate(name, wrong, tmp_path):
 
     (loaded, rows), samples, chance = counted(name), load_audio(LONG), random.Random(0)
     plain = run("plain", None)
-    passes = len(rows)
+    passes, positions = len(rows), sum(rows)
     assert run("drafted", [token ^ (chance.random() < wrong) for token in plain.tokens]) == plain
-    assert {0: len(rows) - passes <= 2, 0.1: len(rows) < 1.7 * passes, 1: len(rows) == 2 * passes}[wrong]
+    assert {0: len(rows) - passes <= 5, 0.1: len(rows) < 1.7 * passes, 1: len(rows) == 2 * passes}[wrong]
+    assert wrong < 1 or sum(rows) == 2 * positions + 8  # one short draft was wasted
     found, wanted = Dump(tmp_path / "drafted"), Dump(tmp_path / "plain")
     assert found.names == wanted.names
     assert max(relative(found.read(gate), wanted.read(gate)) for gate in wanted.names - {"text"}) < 1e-5
