@@ -62,9 +62,10 @@ def spelling_path(
                     longer = spelled + wording.piece(token)
                     if lead > widest_lead and step not in chosen:
                         break
-                    path = total + lead, [*tokens, token]
-                    if path < best and wording.is_ended_by(token, step + 1, longer):
-                        best, best_branch = path, tree.ancestors[parent]
+                    if wording.is_ended_by(token, step + 1, longer):
+                        ended = total + lead, [*tokens, token]
+                        if ended < best:
+                            best, best_branch = ended, tree.ancestors[parent]
                     if wording.goes_on_after(token, step + 1, longer):
                         options.append((total + lead, parent, token, longer))
             options = sorted(option for option in options if option[0] < best[0])

@@ -104,6 +104,7 @@ class Multiplier:
 
 def attend_unmasked(queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Each position of each head sees all of them. All are [heads, time, head size], with adjacent channels."""
+    assert all(part.strides[2] == part.itemsize for part in (queries, values))
     heads, time, size = queries.shape
     out = np.empty((time, heads, size), np.float32).swapaxes(0, 1)  # as the next layer reads it
     with _ONE_CALLER:
