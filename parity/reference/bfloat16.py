@@ -1,13 +1,11 @@
 """Float32 products of a few rows with bfloat16 weights. torch would first write each weight out as a float32."""
 
-import threading
-
 import numpy as np
 import torch
 from numba import njit, prange
 from torch import Tensor
 
-_ONE_CALLER = threading.Lock()  # with two, numba's default thread pool on macOS aborts the process
+from voxgate.support.threads import NUMBA_POOL
 
 
 @njit(parallel=True, cache=True, nogil=True, fastmath={"reassoc", "contract"})
@@ -24,6 +22,6 @@ def _products(inputs: np.ndarray, bits: np.ndarray, out: np.ndarray) -> None:
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     inputs = x.reshape(-1, x.shape[-1]).contiguous()
     out = inputs.new_empty(len(inputs), len(weight))
-    with _ONE_CALLER:
+    with NUMBA_POOL:
         _products(inputs.numpy(), weight.view(torch.uint16).numpy(), out.numpy())
     return out.view(*x.shape[:-1], -1)

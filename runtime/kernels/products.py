@@ -1,7 +1,6 @@
 """Threaded CPU kernels over packed weights. Numba compiles each for a type on first use, and caches it."""
 
 import math
-import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,12 +15,12 @@ from voxgate.runtime.kernels.panels import ROWS, add_product, aligned_zeros
 from voxgate.runtime.kernels.simd import block_dtype, dots, rows_at_once, widen_row
 from voxgate.runtime.kernels.transposing import transpose
 from voxgate.support.cache import digest, digest_files
+from voxgate.support.threads import NUMBA_POOL
 
 _TOKENS = 4  # that share each unpacking of a weight
 _dots_with_one, _dots_with_few = dots(1), dots(_TOKENS)
 _FEW_ROWS = 16 if panels.AVX512 else 8  # up to here, unpacking the weights again beats a panel
 _MOST_TILE_ROWS, _TILE_COLUMNS = 32 * ROWS, 256  # of widened weights, which stay in a core's own cache
-_ONE_CALLER = threading.Lock()  # with two, numba's default thread pool on macOS aborts the process
 _CODE = digest_files(sorted(Path(__file__).parent.glob("*.py")))
 
 
@@ -92,7 +91,7 @@ class Multiplier:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         blocks, count = self._blocks, len(x)
         out = np.empty((count, len(blocks)), np.float32)
-        with _ONE_CALLER:
+        with NUMBA_POOL:
             if count <= _FEW_ROWS:
                 self._few(blocks, x, out, self._rows_with_one if count == 1 else self._rows_with_few)
             else:
@@ -107,6 +106,6 @@ def attend_unmasked(queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -
     assert all(part.strides[2] == part.itemsize for part in (queries, values))
     heads, time, size = queries.shape
     out = np.empty((time, heads, size), np.float32).swapaxes(0, 1)  # as the next layer reads it
-    with _ONE_CALLER:
+    with NUMBA_POOL:
         _compiled(attention.attend_unmasked)(queries, keys, values, out)
     return out
