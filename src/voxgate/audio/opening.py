@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -18,6 +19,8 @@ from voxgate.support.terminal import log
 
 STDIN = "-"
 _RAW_PCM = {"sample_rate": str(SAMPLE_RATE), "ch_layout": "mono"}
+# PyAV 18 raises on a tag that is not UTF-8 unless it gets this option. PyAV 19 needs no option, and refuses it.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 
 def _why_unreadable(source: ByteStream) -> str:
@@ -40,7 +43,7 @@ def _decoding(source: ByteStream, raw_pcm: bool, track: int | None, channel: int
         options["probesize"] = "4096"
     try:
         form = "s16le" if raw_pcm else None
-        with av.open(source, "r", form, options, metadata_errors="ignore") as container:
+        with av.open(source, "r", form, options, **_ANY_TAGS) as container:
             yield Audio(container, source, track, channel)
     except (av.FFmpegError, Undecodable):
         raise AudioError(_why_unreadable(source)) from None
