@@ -128,4 +128,4 @@ def generate(model: Model, samples: np.ndarray, request: Request, drafts: Drafts
     loudness = Loudness()
     loudness.add(samples)
     text = model.tokenizer.decode(tokens).strip()
-    return Transcript(text, tokens, stop, seconds, prompt, warnings=loudness.silence() + cut_short(stop))
+    return Transcript(text, tokens, stop, seconds, prompt, warnings=loudness.wrong_level() + cut_short(stop))

@@ -1,10 +1,11 @@
-"""Where there is sound, to say so when there is none or when the model passes over it."""
+"""Where there is sound, to say so when there is none or too much, or when the model passes over it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
 
+from voxgate.audio.samples import too_loud
 from voxgate.errors import some
 from voxgate.model.hparams import TOKEN_MS, TOKEN_SAMPLES
 
@@ -27,8 +28,9 @@ class Loudness:
             start += len(part)
             self._count += len(part)
 
-    def silence(self) -> list[str]:
-        return ["The audio is silent, so any text is invented."] if max(self._peaks, default=0) < _SILENCE else []
+    def wrong_level(self) -> list[str]:
+        peak = max(self._peaks, default=0)
+        return ["The audio is silent, so any text is invented."] if peak < _SILENCE else too_loud(peak)
 
     def unanswered(self, has_text: Sequence[bool], start: float) -> list[str]:
         """Realtime. `has_text` is by token, and `start` the time of the first sample."""

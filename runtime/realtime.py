@@ -17,7 +17,8 @@ from voxgate.runtime.drafts import Drafts
 from voxgate.runtime.loudness import Loudness
 from voxgate.runtime.model import Model, Step
 from voxgate.runtime.text.tokenizer import TextDecoder
-from voxgate.runtime.text.transcript import StopReason, Transcript, cut_short, timed_words
+from voxgate.runtime.text.transcript import StopReason, Transcript, cut_short
+from voxgate.runtime.text.word_times import timed_words
 
 PIECE_TOKENS = 96  # the most that the encoder takes at once
 _PADS = Drafts(filler=STREAMING_PAD)
@@ -74,7 +75,8 @@ class Stream:
         tokenizer, seconds = self.model.tokenizer, self._heard / SAMPLE_RATE
         text, words = tokenizer.decode(self.tokens).strip(), timed_words(self.tokens, tokenizer, seconds, start)
         has_text = [bool(tokenizer.piece(token)) for token in self.tokens]
-        warnings = self._loudness.silence() + self._loudness.unanswered(has_text, start) + cut_short(self.stop_reason)
+        warnings = self._loudness.wrong_level() + self._loudness.unanswered(has_text, start)
+        warnings += cut_short(self.stop_reason)
         return Transcript(text, self.tokens, self.stop_reason, seconds, self.prompt, words, warnings)
 
     @property

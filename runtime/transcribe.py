@@ -86,7 +86,7 @@ def transcribing(
     if not (transcript and transcript.seconds):
         raise AudioError("the audio is empty")
     lost = audio.warnings if isinstance(audio, Audio) else []
-    return replace(transcript, warnings=lost + transcript.warnings)
+    return replace(transcript, warnings=list(dict.fromkeys(lost + transcript.warnings)))
 
 
 @torch.inference_mode()

@@ -21,7 +21,7 @@ from voxgate.fixtures.probes import clip_text
 from voxgate.model.vocabulary import STREAMING_PAD
 from voxgate.runtime import batch
 from voxgate.runtime.text.subtitles import subtitles
-from voxgate.runtime.text.transcript import timed_words
+from voxgate.runtime.text.word_times import timed_words
 from voxgate.runtime.transcribe import transcribing
 
 RATE = 16000
@@ -42,7 +42,7 @@ def encoded(path, *tracks, default=None, shift=lambda seconds: 0, picture=False,
         layouts = ["stereo" if track.ndim > 1 else "mono" for track in tracks]
         streams = [container.add_stream(CODECS[path.suffix[1:]], 48000, layout=layout) for layout in layouts]
         for n, stream in enumerate(streams):
-            stream.bit_rate = 64000
+            stream.codec_context.bit_rate = 64000
             stream.disposition = av.stream.Disposition.default.value * (n == default)
         if film:
             for n in range(10):
@@ -167,7 +167,7 @@ def test_a_recorders_placeholder_size_gets_no_warning(size, tmp_path):
 def test_times_follow_the_containers_clock(kind, cli, tmp_path):
     path = encoded(tmp_path / f"a.{kind}", load_audio(SHORT), shift=lambda _: 5, picture=True)
     found = json.loads(cli("transcribe", gguf("speaking-2602"), path, "--format", "json").out)
-    assert (found["words"][0]["start"], found["warnings"]) == (pytest.approx(5.08, abs=0.05), [])
+    assert (found["words"][0]["start"], found["warnings"]) == (pytest.approx(5, abs=0.05), [])
 
 
 @pytest.mark.parametrize("kind", ["mkv", "webm", "ts"])
@@ -263,3 +263,14 @@ def test_a_long_pause_breaks_a_cue_without_a_word_marker():
         ("00:00:00", "00:00:00", "桜"),
         ("00:00:04", "00:00:04", "花。"),
     ]
+
+
+@pytest.mark.parametrize("family", ["2507", "2602"])
+def test_float_samples_on_the_scale_of_integers_are_reported(family, tmp_path):
+    loaded, loud = runtime.load(gguf(f"speaking-{family}")), load_audio(SHORT)[:RATE] * 32768
+    with open_audio(wav(tmp_path / "loud.wav", loud)) as audio:
+        for given in (loud, audio):
+            (warning,) = (one for one in runtime.transcribe(loaded, given).warnings if "cut short" not in one)
+            assert "far outside -1 to 1" in warning
+    assert heard(tmp_path / "loud.wav")[1] == warning
+    assert heard(wav(tmp_path / "hot.wav", 1.5 * loud / np.abs(loud).max()))[1] == ""

@@ -9,6 +9,7 @@ import numpy as np
 import soxr
 
 from voxgate.audio.bytestream import ByteStream
+from voxgate.audio.samples import too_loud
 from voxgate.audio.track import Gap, Track
 from voxgate.errors import AudioError, some
 from voxgate.model.hparams import SAMPLE_RATE
@@ -30,7 +31,7 @@ class Audio:
         self.seconds = self._track.stated_seconds
         self.guessed_seconds = container.duration and container.duration / av.time_base  # may be far off
         self._gaps: list[Gap] = []
-        self._channel_energy = self._mix_energy = 0.0
+        self._channel_energy = self._mix_energy = self._peak = 0.0
         self._ended = False
 
     @property
@@ -58,6 +59,7 @@ class Audio:
 
     def _mono(self, frame: Any) -> np.ndarray:
         channels = frame.to_ndarray().reshape(frame.samples, -1)
+        self._peak = max(self._peak, float(np.abs(channels).max(initial=0)))
         if self._channel is not None:
             if not 1 <= self._channel <= channels.shape[1]:
                 raise AudioError(f"it has no channel {self._channel}, only {channels.shape[1]}")
@@ -84,6 +86,7 @@ class Audio:
             yield f"The audio ends at {self.start + track.seconds:.2f} s, and {reason}."
         if self._mix_energy < _CANCELLED * self._channel_energy:
             yield "The channels cancel each other, so their mix is silent. Choose one, as with --channel 1."
+        yield from too_loud(self._peak)
 
     def _wrong_ending(self) -> str | None:
         track = self._track

@@ -6,6 +6,8 @@ import numpy as np
 
 from voxgate.errors import AudioError
 
+_LOUDEST = 4  # a lossy decoder overshoots full scale by less
+
 
 def checked(samples: np.ndarray) -> np.ndarray:
     """The samples as float32."""
@@ -25,3 +27,10 @@ def gather(pieces: Iterable[np.ndarray], most_samples: float, too_long: str) -> 
         if count > most_samples:
             raise AudioError(too_long)
     return np.concatenate(kept)
+
+
+def too_loud(peak: float) -> list[str]:
+    """A warning, if the largest sample calls for one."""
+    if peak <= _LOUDEST:
+        return []
+    return ["The samples go far outside -1 to 1, so the text may be wrong. Scale them down: 16-bit values by 32768."]

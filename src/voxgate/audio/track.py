@@ -50,7 +50,7 @@ class Track:
         if not self.stated_seconds or self.seconds > self.stated_seconds - _SHORTFALL:
             return False
         # For joined MP3s FFmpeg sets the header aside, and guesses from the size.
-        stated_bytes = self.stated_seconds * (self._stream.bit_rate or 0) / 8
+        stated_bytes = self.stated_seconds * (self._stream.codec_context.bit_rate or 0) / 8
         return not self._clockless or stated_bytes > 1.001 * (self._size or 0)
 
     @property
