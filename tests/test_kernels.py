@@ -1,6 +1,7 @@
 """Each kernel equals dequantise-then-multiply, with the gguf package's own dequantiser."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -88,3 +89,18 @@ def test_no_two_variants_share_a_cache_file(tmp_path):
     """
     subprocess.run([sys.executable, "-c", script], env=narrow, cwd=Path(__file__).parent.parent, check=True)
     assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 3
+
+
+def widens_every_half_and_a_quantised_type():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(-1, 1).repeat(16, 1)
+    matrix = weights.Matrix(halves.view(np.uint8).ravel(), ggml.TYPES["F16"], halves.shape, "cpu")
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(matrix.multiply(torch.full((1, 16), 1 / 16))[0], halves[:, 0].astype(np.float32))
+    test_kernels.hypothesis.inner_test(ggml.TYPES["Q4_K"], rows=7, blocks=2, tokens=3, seed=0, spread=1)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="F16C is an extension of x86")
+def test_a_processor_without_f16c(tmp_path):
+    plain = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    script = "from tests.test_kernels import widens_every_half_and_a_quantised_type as test; test()"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | plain, cwd=Path(__file__).parent.parent, check=True)

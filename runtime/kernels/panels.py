@@ -1,6 +1,7 @@
 """Dense CPU products over panels: runs of PANEL inputs, transposed so that each input has a vector lane."""
 
 import math
+import platform
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from numba.extending import intrinsic
 
 CPU_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 AVX512 = "+avx512f" in CPU_FEATURES
+# Without F16C, LLVM converts a float16 by calling a helper that numba does not link, and aborts.
+CONVERTS_HALVES = "+f16c" in CPU_FEATURES or platform.machine() != "x86_64"
 # The sums of ROWS rows with one panel fill the vector registers, and no more.
 ROWS, PANEL = 6, 64 if AVX512 else 16
 _NARROW_ROWS, NARROW = 12, 16  # for inputs that would leave a whole panel mostly empty

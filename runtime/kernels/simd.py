@@ -3,6 +3,7 @@
 LLVM does not vectorise the quantised layouts well from scalar loops, so the vectors are spelled out.
 """
 
+import builtins
 from collections.abc import Iterator, Sequence
 from functools import partialmethod
 from itertools import product
@@ -16,7 +17,7 @@ from numba.extending import intrinsic
 
 from voxgate.files.ggml import TYPES, TensorType
 from voxgate.runtime.kernels.formats import LANES, UNPACK
-from voxgate.runtime.kernels.panels import AVX512
+from voxgate.runtime.kernels.panels import AVX512, CONVERTS_HALVES
 
 _FLOAT, _BYTE, _SHORT, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _LONG = ir.IntType(64)
@@ -44,7 +45,7 @@ class _Lanes:
     def __getitem__(self, key: tuple[slice, int, None]) -> "_Lanes":
         return _Lanes(self.builder, self._spread(key[1], LANES))
 
-    def _apply(self, operation: str, other: "_Lanes | int") -> "_Lanes":
+    def _apply(self, operation: str, other: "_Lanes | builtins.float") -> "_Lanes":
         kind = self.value.type
         if not isinstance(other, _Lanes):
             right = kind([kind.element(other)] * kind.count)
@@ -64,6 +65,22 @@ class _Lanes:
 
     def float(self) -> "_Lanes":
         return _Lanes(self.builder, self.builder.sitofp(self.value, ir.VectorType(_FLOAT, self.value.type.count)))
+
+    def from_half_bits(self) -> "_Lanes":
+        """The float16 numbers whose bits these are, by integer operations."""
+        builder, ints = self.builder, self.value.type
+        size = self & 0x7FFF
+
+        def is_below(bound: int) -> Any:
+            return builder.icmp_unsigned("<", size.value, ints([bound] * ints.count))
+
+        subnormal = builder.bitcast((size.float() * 2**-24).value, ints)
+        normal = (size << 13) + ((127 - 15) << 23)  # the exponent's bias changes
+        not_finite = size << 13 | 0x7F800000
+        bits = builder.select(is_below(0x7C00), normal.value, not_finite.value)
+        bits = builder.select(is_below(0x0400), subnormal, bits)
+        signed = _Lanes(builder, bits) | (self & 0x8000) << 16
+        return _Lanes(builder, builder.bitcast(signed.value, ir.VectorType(_FLOAT, ints.count)))
 
 
 class _Block:
@@ -85,7 +102,9 @@ class _Block:
         return self._load(offset, ir.IntType(1), LANES, "zext", _INT)
 
     def half(self, offset: int, count: int = 1) -> _Lanes:
-        return self._load(offset, ir.HalfType(), count, "fpext", _FLOAT)
+        if CONVERTS_HALVES:
+            return self._load(offset, ir.HalfType(), count, "fpext", _FLOAT)
+        return self._load(offset, _SHORT, count, "zext", _INT).from_half_bits()
 
     def look_up(self, table: Sequence[int], indices: _Lanes) -> _Lanes:
         """Sixteen signed bytes lie in four words: two bits of an index choose the word, and two the byte."""
