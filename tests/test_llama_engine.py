@@ -1,9 +1,15 @@
 """A real llama.cpp on voxgate's files. These tests use the build in LLAMA_CPP, or else that on PATH."""
 
+import base64
+import http.client
+import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -44,6 +50,98 @@ def test_its_own_command_line_recites_the_clip(kind):
     files = "-m", text, "--mmproj", twin_path(text), "--audio", SHORT
     said = run("llama-mtmd-cli", *files, "--jinja", "-p", "[TRANSCRIBE]", "--temp", 0, "-n", 40, "-t", 1, "-c", 2048)
     assert said.strip() == clip_text("short")
+
+
+@contextmanager
+def serving(text):
+    """A llama-server on loopback. Yields a function that posts a body to a route, and returns the JSON answer."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def ask(route, body=None, kind="application/json"):
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+            connection.request("POST" if body else "GET", route, body, {"Content-Type": kind})
+            answer = connection.getresponse()
+            assert answer.status == 200, answer.read()
+            return json.load(answer)
+
+    flags = "-m", text, "--mmproj", twin_path(text), "--host", "127.0.0.1", "--port", port, "--threads", 1
+    with subprocess.Popen([Path(PREFIX, "bin", "llama-server"), *map(str, flags)]) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError, AssertionError):  # it is still starting
+                    ask("/health")
+                    break
+                time.sleep(0.1)
+            yield ask
+        finally:
+            server.kill()
+
+
+def transcription(ask, **fields):
+    parts = [f'name="{name}"\r\n\r\n{value}'.encode() for name, value in (fields | {"temperature": 0}).items()]
+    parts.append(b'name="file"; filename="short.wav"\r\n\r\n' + SHORT.read_bytes())
+    body = b"".join(b"--cut\r\nContent-Disposition: form-data; " + part + b"\r\n" for part in parts) + b"--cut--\r\n"
+    return ask("/v1/audio/transcriptions", body, "multipart/form-data; boundary=cut")["text"]
+
+
+def chat(*parts, **fields):
+    """None stands for the short clip."""
+    audio = {
+        "type": "input_audio",
+        "input_audio": {"data": base64.b64encode(SHORT.read_bytes()).decode(), "format": "wav"},
+    }
+    content = [{"type": "text", "text": part} if part else audio for part in parts]
+    return json.dumps({"messages": [{"role": "user", "content": content}], "temperature": 0, **fields})
+
+
+@needs_llama
+def test_its_server_transcribes_with_unpooled_files():
+    with serving(llama_pair("speaking-2507", unpooled=True)) as ask:
+        assert transcription(ask) == transcription(ask, language="en") == clip_text("short")
+        answer = ask("/v1/chat/completions", chat("Translate this to French.", None))
+        assert answer["choices"][0]["message"]["content"].startswith("Chaque porte tient")
+
+
+@needs_llama
+def test_its_server_takes_standard_files_and_gives_them_the_references_prompts():
+    prompts = {
+        (None,): "[/INST][TRANSCRIBE]",
+        ("Transcribe audio to text (language: fr)", None): "[/INST]lang:fr[TRANSCRIBE]",
+        ("Who speaks?", None): "Who speaks?[/INST]",
+        (None, "Who speaks?"): "Who speaks?[/INST]",
+    }
+    with serving(llama_pair("llama-2507")) as ask:
+        for parts, ending in prompts.items():
+            before, _, after = ask("/apply-template", chat(*parts))["prompt"].partition("<__media_")
+            assert (before, after.partition(">")[2]) == ("[INST]", ending)
+        # Random weights soon spell half a character, which the server refuses to send.
+        assert transcription(ask, max_tokens=2)
+        assert ask("/v1/chat/completions", chat("Who speaks?", None, grammar='root ::= "ok"'))["choices"]
+
+
+@needs_llama
+def test_a_build_whose_ggml_is_a_homebrew_formula(tmp_path):
+    build, cellar = find_build(Path(PREFIX)), tmp_path / "Cellar"
+    llama, ggml = cellar / "llama.cpp" / "1", cellar / "ggml" / "1"
+    for folder in (
+        llama / "lib",
+        llama / "include",
+        ggml / "include",
+        ggml / "libexec",
+        tmp_path / "opt",
+        tmp_path / "lib",
+    ):
+        folder.mkdir(parents=True)
+    for header in build.headers:
+        shutil.copy(header, (ggml if header.name.startswith("ggml") else llama) / "include")
+    for library in build.library.parent.glob("lib*"):
+        (shutil.copy if "mtmd" in library.name else os.symlink)(library, llama / "lib" / library.name)
+    (tmp_path / "opt" / "ggml").symlink_to(ggml)
+    (tmp_path / "lib" / build.library.name).symlink_to(llama / "lib" / build.library.name)
+    assert find_build(tmp_path) == find_build(llama) and find_build(llama).backends.resolve() == ggml / "libexec"
+    options = {"engine": "llama.cpp", "llama_lib": tmp_path, "gate": ["enc.mel.in"], "request": Request(max_tokens=1)}
+    assert_passes(checked("llama-2507", LONG, gguf=llama_pair("llama-2507"), **options))
 
 
 @needs_llama

@@ -31,7 +31,7 @@ class Library:
         self._log = self.ffi.callback("ggml_log_callback", self._print_if_error)
         self.c.llama_log_set(self._log, self.ffi.NULL)
         self.c.mtmd_log_set(self._log, self.ffi.NULL)
-        self.c.ggml_backend_load_all_from_path(bytes(build.library.parent))
+        self.c.ggml_backend_load_all_from_path(bytes(build.backends))
         self.c.llama_backend_init()
 
     def _print_if_error(self, level: int, text: Any, _: Any) -> None:

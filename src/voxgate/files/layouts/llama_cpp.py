@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from voxgate.errors import VoxgateError
@@ -20,9 +21,13 @@ from voxgate.model.vocabulary import BEGIN_AUDIO, END_INST
 from voxgate.support.settings import Settings
 
 MMPROJ_ARCHITECTURE = constants.MODEL_ARCH_NAMES[constants.MODEL_ARCH.MMPROJ]
-_TEMPLATE = "mistral-v7-tekken"  # one of those that llama.cpp has built in
-# The unpooled projector closes the audio with [/INST] by itself.
-_UNPOOLED_TEMPLATE = "{% for message in messages %}[INST]{{ message['content'] }}{% endfor %}"
+_TEMPLATE = Path(__file__).with_name("llama_cpp_template.jinja")
+
+
+def _chat_template(unpooled: bool) -> str:
+    """The unpooled projector puts [/INST] after the audio by itself."""
+    setting = "{%- set projector_ends_the_audio = " + str(unpooled).lower() + " -%}\n"
+    return setting + _TEMPLATE.read_text(encoding="utf-8")
 
 
 def _pooling_aborts(width: int) -> bool:
@@ -91,11 +96,10 @@ class LlamaCppLayout(Layout):
         return {Keys.Clip.PROJECTOR_TYPE: self.projector, **keys.audio_keys(hp)}
 
     def labels(self, name: str, holder: Holder, tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
-        template = _UNPOOLED_TEMPLATE if self.unpooled else _TEMPLATE
         return {
             Keys.General.TYPE: constants.GGUFType.MODEL if holder is Holder.MAIN else constants.GGUFType.MMPROJ,
             Keys.General.QUANTIZATION_VERSION: constants.GGML_QUANT_VERSION,
-            Keys.Tokenizer.CHAT_TEMPLATE: template if holder is Holder.MAIN else None,
+            Keys.Tokenizer.CHAT_TEMPLATE: _chat_template(self.unpooled) if holder is Holder.MAIN else None,
             stamps.TABLE_KEY: stamps.table_digest(tensors),
         }
 
