@@ -1,6 +1,6 @@
 /* Dumps a port's gates for voxgate. C99 or C++, with only the standard library. MIT licence.
  *
- *     voxgate_tap *tap = voxgate_open(folder);        clears the gates of an earlier run
+ *     voxgate_tap *tap = voxgate_open(folder);        clears what a tap wrote there before
  *     voxgate_rows(tap, "enc.out", x, rows, width);   each call adds rows
  *     voxgate_logits(tap, step, logits, vocabulary);
  *     voxgate_ids(tap, "tokens", &token, 1);
@@ -17,15 +17,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #ifdef _WIN32
 #include <direct.h>
 #define VOXGATE_MKDIR(path) _mkdir(path)
 #else
-#include <sys/stat.h>
 #define VOXGATE_MKDIR(path) mkdir(path, 0777)
 #endif
 
-#define VOXGATE_WRITTEN ".voxgate-tap" /* lists the files that a run wrote */
+#define VOXGATE_WRITTEN ".voxgate-tap" /* lists the files that a run wrote, one on each line */
 
 typedef struct {
     char name[64];
@@ -54,9 +54,12 @@ static inline void voxgate_write(voxgate_tap *tap, const char *name, const char 
     voxgate_require(file && fwrite(data, 1, size, file) == size && fclose(file) == 0, "cannot be written", path);
 }
 
-/* Starts a file empty, and lists it for the next run to clear. */
+/* Starts a file empty, and lists it for the next run to clear. One that is there already is somebody else's. */
 static inline void voxgate_begin(voxgate_tap *tap, const char *name, const char *suffix) {
-    char line[80];
+    char path[4352], line[80];
+    struct stat found;
+    snprintf(path, sizeof path, "%s/%s%s", tap->folder, name, suffix);
+    voxgate_require(stat(path, &found) != 0, "exists, and no tap wrote it. Dump into an empty folder", path);
     int size = snprintf(line, sizeof line, "%s%s\n", name, suffix);
     voxgate_write(tap, VOXGATE_WRITTEN, "", "ab", line, (size_t)size);
     voxgate_write(tap, name, suffix, "wb", "", 0);
@@ -69,12 +72,13 @@ static inline voxgate_tap *voxgate_open(const char *folder) {
     strcpy(tap->folder, folder);
     tap->last_step = 8;
     VOXGATE_MKDIR(folder);
-    char path[4352], name[80];
+    char path[4608], name[512];
     snprintf(path, sizeof path, "%s/" VOXGATE_WRITTEN, folder);
     FILE *written = fopen(path, "r");
-    while (written && fscanf(written, "%79s", name) == 1) {
+    while (written && fgets(name, sizeof name, written)) {
+        name[strcspn(name, "\r\n")] = 0;
         snprintf(path, sizeof path, "%s/%s", folder, name);
-        if (!strpbrk(name, "/\\")) remove(path);
+        if (name[0] && !strpbrk(name, "/\\")) remove(path);
     }
     if (written) fclose(written);
     voxgate_write(tap, VOXGATE_WRITTEN, "", "wb", "", 0);
@@ -84,7 +88,7 @@ static inline voxgate_tap *voxgate_open(const char *folder) {
 static inline voxgate_gate *voxgate_find(voxgate_tap *tap, const char *name, size_t width) {
     for (size_t n = 0; n < tap->count; n++)
         if (!strcmp(tap->gates[n].name, name)) return &tap->gates[n];
-    voxgate_require(strlen(name) < sizeof tap->gates->name && !strpbrk(name, "/\\ "), "is no gate's name", name);
+    voxgate_require(strlen(name) < sizeof tap->gates->name && !strpbrk(name, "/\\ \r\n"), "is no gate's name", name);
     tap->gates = (voxgate_gate *)realloc(tap->gates, (tap->count + 1) * sizeof *tap->gates);
     voxgate_require(tap->gates != NULL, "out of memory", name);
     voxgate_gate *gate = &tap->gates[tap->count++];
@@ -100,8 +104,8 @@ static inline void voxgate_rows(voxgate_tap *tap, const char *name, const float 
     voxgate_gate *gate = voxgate_find(tap, name, width);
     voxgate_require(gate->width == width, "its width changed", name);
     if (!gate->rows) {
-        voxgate_begin(tap, name, ".f32");
         voxgate_begin(tap, name, ".json");
+        voxgate_begin(tap, name, ".f32");
     }
     gate->rows += rows;
     voxgate_write(tap, name, ".f32", "ab", data, rows * width * sizeof *data);

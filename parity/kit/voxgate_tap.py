@@ -1,6 +1,6 @@
 """Dumps a port's gates for voxgate, from NumPy, PyTorch or MLX. It needs only NumPy. MIT licence.
 
-tap = Tap(folder)                         # clears the gates of an earlier run
+tap = Tap(folder)                         # clears what a tap wrote there before
 tap.output("enc.out", encoder.norm)       # each call of that module adds its rows
 tap.rows("enc.mel.in", mel)               # or add them yourself, as [..., time, width]
 tap.logits(logits)                        # once for each generated token
@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-_WRITTEN = ".voxgate-tap"  # lists the files that a run wrote
+_WRITTEN = ".voxgate-tap"  # lists the files that a run wrote, one on each line
 
 
 def as_array(tensor: Any) -> np.ndarray:
@@ -55,17 +55,25 @@ class Tap:
         self._next_step = 0
         self.folder.mkdir(parents=True, exist_ok=True)
         written = self.folder / _WRITTEN
-        for name in written.read_text().split() if written.exists() else ():
-            (self.folder / Path(name).name).unlink(missing_ok=True)
+        for name in filter(None, written.read_bytes().splitlines()) if written.exists() else ():
+            (self.folder / Path(os.fsdecode(name)).name).unlink(missing_ok=True)
         written.write_text("")
+
+    def _begin(self, name: str) -> None:
+        """List a file for the next run to clear. One that is there already is somebody else's."""
+        if not name.isprintable() or "/" in name or "\\" in name:
+            raise ValueError(f"{name!r} cannot be the name of a gate's file.")
+        if os.path.lexists(self.folder / name):
+            raise FileExistsError(f"{self.folder / name} exists, and no tap wrote it. Dump into an empty folder.")
+        with (self.folder / _WRITTEN).open("ab") as written:
+            written.write(os.fsencode(name) + b"\n")
+        self._begun.add(name)
 
     def _write(self, name: str, content: bytes, append: bool = True) -> None:
         if name not in self._begun:
-            with (self.folder / _WRITTEN).open("a") as written:
-                print(name, file=written)
-        with (self.folder / name).open("ab" if append and name in self._begun else "wb") as file:
+            self._begin(name)
+        with (self.folder / name).open("ab" if append else "wb") as file:
             file.write(content)
-        self._begun.add(name)
 
     def rows(self, gate: str, tensor: Any) -> None:
         """Add rows to a gate. Leading axes are joined. Give the mel as [frames, mels] too."""
@@ -75,8 +83,8 @@ class Tap:
         if width != shape[1]:
             raise ValueError(f"{gate} had rows of {shape[1]} values, and now has rows of {width}.")
         shape[0] += values.size // width
-        self._write(f"{gate}.f32", values.tobytes())
         self._write(f"{gate}.json", json.dumps({"shape": shape}).encode(), append=False)
+        self._write(f"{gate}.f32", values.tobytes())
 
     def output(self, gate: str, module: Any) -> None:
         """Add what the module returns, at each call from now on."""
