@@ -6,6 +6,9 @@ READY := .venv/.installed
 DEV_READY := .venv/.installed-dev
 TOO_OLD := voxgate needs Python 3.11 or later, and this is %d.%d. Name a newer one, as in: make PYTHON=python3.12
 NEW_ENOUGH := import sys; sys.version_info >= (3, 11) or sys.exit("$(TOO_OLD)" % sys.version_info[:2])
+ifeq ($(OS),Windows_NT)
+$(error voxgate runs on Linux and macOS. On Windows, install it inside WSL)
+endif
 
 .PHONY: install check check-2507 check-2602 check-streamed convert test lint unit wheel sensitivity
 

@@ -19,7 +19,7 @@ from voxgate.files.gguf_header import pack_header
 from voxgate.files.layouts.layout import Holder, Layout, Place
 from voxgate.files.layouts.pairing import twin_path
 from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
-from voxgate.files.stamps import DIGESTS_KEY
+from voxgate.files.stamps import DIGESTS_KEY, KEYS_DIGEST_KEY
 
 NO_DIGEST = "?" * 32
 
@@ -80,6 +80,7 @@ class Plan:
                 Keys.General.ARCHITECTURE: layout.architecture(holder),
                 Keys.General.FILE_TYPE: file_type(type_name),
                 **identity_keys(checkpoint, layout, holder, tensors),
+                KEYS_DIGEST_KEY: NO_DIGEST,
                 DIGESTS_KEY: [NO_DIGEST] * len(tensors),
                 **model_keys(checkpoint, layout, holder),
             }

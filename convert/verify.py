@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
@@ -11,15 +11,15 @@ import xxhash
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.parallel import in_order
 from voxgate.convert.sources import source_for
-from voxgate.convert.verify_keys import key_findings
+from voxgate.convert.verify_keys import changed_keys, key_findings
 from voxgate.convert.verify_values import Difference, compare
 from voxgate.errors import VoxgateError
 from voxgate.files import ggml, stamps
-from voxgate.files.findings import Finding
+from voxgate.files.findings import Finding, all_zeros
 from voxgate.files.gguf_file import GgufFile, Strings, row_slices
 from voxgate.files.model_files import FileTensor, ModelFiles
 from voxgate.model.gates import MEL, PROMPT
-from voxgate.support.terminal import progress
+from voxgate.support.terminal import log, progress
 
 _DIFFERS = "differs from the checkpoint"
 _UNPAIRED = "has its rows unpermuted, in Hugging Face's order: llama.cpp needs each head's RoPE pairs adjacent"
@@ -32,6 +32,7 @@ class Verification:
     digests_checked: bool = False  # of every file
     rounded: dict[str, float] = field(default_factory=dict)  # right but inexact tensors, with their relative L2 error
     runnable: bool = True  # whether it has the checkpoint's tensors in the checkpoint's shapes
+    zero_matrices: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -47,24 +48,31 @@ def _digests(file: GgufFile, result: Verification) -> dict[str, str]:
     return {}
 
 
-def _examine(
-    tensor: FileTensor, rows: tuple[int, int], checkpoint: Checkpoint | None
-) -> tuple[np.ndarray, str | None, Difference]:
-    """The rows' bytes, what is wrong with them, and how far they are from the checkpoint's."""
+@dataclass(frozen=True)
+class _Rows:
+    packed: np.ndarray
+    are_zero: bool
+    fault: str | None = None
+    difference: Difference = field(default_factory=Difference)  # from the checkpoint's
+
+
+def _examine(tensor: FileTensor, rows: tuple[int, int], checkpoint: Checkpoint | None) -> _Rows:
     place, kind = tensor.place, tensor.info.type
     packed = tensor.file.packed(place.name, *rows)
-    if not ggml.all_finite(ggml.decode(packed, kind) if kind.quantised else packed.view(ggml.float_dtype(kind.name))):
-        return packed, "holds NaN or infinity", Difference()
+    values = ggml.decode(packed, kind) if kind.quantised else packed.view(ggml.float_dtype(kind.name))
+    found = _Rows(packed, ggml.all_zero(values))
+    if not ggml.all_finite(values):
+        return replace(found, fault="holds NaN or infinity")
     if not checkpoint:
-        return packed, None, Difference()
+        return found
     with np.errstate(all="ignore"):
         difference = compare(tensor, packed, source_for(place, checkpoint), rows)
         if not difference.is_wrong:
-            return packed, None, difference
+            return replace(found, difference=difference)
         unpaired = (
             place.paired_head and not compare(tensor, packed, checkpoint.tensors[place.entry.name], rows).is_wrong
         )
-    return packed, _UNPAIRED if unpaired else _DIFFERS, difference
+    return replace(found, fault=_UNPAIRED if unpaired else _DIFFERS, difference=difference)
 
 
 def _check_tensors(
@@ -78,12 +86,16 @@ def _check_tensors(
     with progress("Verifying", sum(tensor.info.nbytes for tensor in tensors) / 1e6, "MB") as advance:
         for place, slices in groupby(examined, key=lambda done: done[0][0].place):
             hasher, fault, squared_error, squared_size = xxhash.xxh3_128(), None, 0.0, 0.0
-            for _, (packed, wrong, difference) in slices:
-                hasher.update(packed.data)
-                fault = fault or wrong
-                squared_error += difference.squared_error
-                squared_size += difference.squared_size
-                advance(packed.size / 1e6)
+            is_empty = place.entry.role.is_matrix
+            for _, found in slices:
+                hasher.update(found.packed.data)
+                fault = fault or found.fault
+                is_empty &= found.are_zero
+                squared_error += found.difference.squared_error
+                squared_size += found.difference.squared_size
+                advance(found.packed.size / 1e6)
+            if is_empty:
+                result.zero_matrices.append(place.name)
             if digests.get(place.name) not in (None, hasher.hexdigest()):
                 fault = fault or "does not match its digest: the file changed after it was written"
             if fault:
@@ -105,7 +117,7 @@ def verify_files(
         return result
     try:
         hp = checkpoint.hp if checkpoint else model.hyperparameters()
-        result.findings += key_findings(model, checkpoint) if checkpoint else ()
+        result.findings += key_findings(model, checkpoint) if checkpoint else changed_keys(model)
     except VoxgateError as error:
         result.findings.append(Finding(MEL, str(error)))
         return result
@@ -115,4 +127,6 @@ def verify_files(
     if result.runnable:
         wanted_tensors = [one for one in model.tensors(hp).values() if gates is None or one.place.entry.gate in gates]
         _check_tensors(model, wanted_tensors, checkpoint, result)
+    if result.zero_matrices:
+        log.warning("%s: %s", model.name, all_zeros(result.zero_matrices))
     return result

@@ -1,4 +1,4 @@
-"""Where a file's keys and tokens differ from those that its checkpoint gives."""
+"""Where a file's keys and tokens differ from those that its checkpoint gives, or from those that were written."""
 
 import reprlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.metadata import model_keys
+from voxgate.files import stamps
 from voxgate.files.findings import Finding
 from voxgate.files.gguf_file import Strings
 from voxgate.files.gguf_header import value_type
@@ -48,3 +49,13 @@ def key_findings(model: ModelFiles, checkpoint: Checkpoint) -> Iterator[Finding]
             elif difference := _difference(stated[key], wanted):
                 yield Finding(gate, f"key {key}{'' if key in file.keys else ' is missing, so it'}{difference}")
     yield from (Finding(MEL, setting) for setting in model.layout.unstated(checkpoint.hp))
+
+
+def changed_keys(model: ModelFiles) -> Iterator[Finding]:
+    """All that can be told without the checkpoint."""
+    for file in filter(stamps.keys_were_changed, model.files.values()):
+        yield Finding(
+            MEL,
+            f"the keys of {file.path.name} do not match their digest: one changed after the file was written. "
+            "With --source, verify compares each key with the checkpoint",
+        )

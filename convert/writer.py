@@ -1,7 +1,6 @@
 """Write planned files in one pass over the checkpoint. None bears its name until all are whole and on disk."""
 
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,16 +10,17 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from voxgate.convert.checkpoint.tensors import SourceTensor
 from voxgate.convert.parallel import in_order
 from voxgate.convert.plan import NO_DIGEST, FilePlan, Plan
-from voxgate.errors import VoxgateError
+from voxgate.errors import VoxgateError, some
 from voxgate.files import ggml
-from voxgate.files.gguf_file import ALIGNMENT, GgufFile, row_slices
-from voxgate.files.stamps import DIGESTS_KEY
-from voxgate.support import cache
+from voxgate.files.findings import all_zeros
+from voxgate.files.gguf_file import ALIGNMENT, GgufFile, row_slices, stored_keys
+from voxgate.files.stamps import DIGEST_KEYS, DIGESTS_KEY, keys_digest
+from voxgate.support import cache, disks
 from voxgate.support.outputs import Output, claim, partial_path, replacing_together
-from voxgate.support.terminal import progress
+from voxgate.support.snapshots import reading
+from voxgate.support.terminal import log, progress
 
 _LARGEST_F16 = 65504  # quantised blocks keep their scales and offsets in F16
 
@@ -52,19 +52,25 @@ def _exists(output: Path) -> VoxgateError:
 def _with_digests(plan: FilePlan, digests: Sequence[str]) -> bytes:
     length = len(NO_DIGEST).to_bytes(8, "little")
     blank, filled = (length.join(map(str.encode, listed)) for listed in (plan.keys[DIGESTS_KEY], digests))
-    return plan.header.replace(blank, filled, 1)
+    header = plan.header.replace(blank, filled, 1)
+    return header.replace(NO_DIGEST.encode(), keys_digest(header).encode(), 1)
+
+
+def _without_digests(header: bytes) -> dict[str, bytes]:
+    return {key: stored for key, stored in stored_keys(header).items() if key not in DIGEST_KEYS}
 
 
 def _digests_to_match(plan: FilePlan, output: Path) -> list[str]:
-    """An earlier file may be replaced only by its like, which these digests decide."""
+    """An earlier file may be replaced only by its like: the same keys, and tensors with these digests."""
     try:
-        digests = GgufFile(output).keys.get(DIGESTS_KEY)
-        listed = [str(digest) for digest in digests or ()]
+        earlier = GgufFile(output)
+        listed = [str(digest) for digest in earlier.keys.get(DIGESTS_KEY) or ()]
     except (VoxgateError, TypeError, ValueError):
         raise _exists(output) from None
-    with output.open("rb") as earlier:
-        if earlier.read(len(plan.header)) != _with_digests(plan, listed):
-            raise _exists(output)
+    if earlier.is_big_endian or earlier.tensors != plan.tensors or len(listed) != len(plan.tensors):
+        raise _exists(output)
+    if _without_digests(earlier.header()) != _without_digests(plan.header):
+        raise _exists(output)
     return listed
 
 
@@ -101,12 +107,17 @@ class _Target:
         os.fsync(self._file.fileno())
 
 
-def _write_tensors(sources: Mapping[str, SourceTensor], targets: Sequence[_Target]) -> None:
+def _write_tensors(plan: Plan, targets: Sequence[_Target]) -> None:
+    sources = plan.sources
+    empty = {place.name for place in plan.layout.places(plan.checkpoint.hp) if place.entry.role.is_matrix}  # so far
+
     def encode(job: tuple[str, tuple[int, int]]) -> dict[_Target, np.ndarray]:
         name, rows = job
         source, values = sources[name].name, sources[name].rows(*rows)
         if not ggml.all_finite(values):
             raise VoxgateError(f"{source} holds NaN or infinity. The checkpoint is damaged, or its training diverged.")
+        if not ggml.all_zero(values):
+            empty.discard(name)
         types = {target: target.plan.tensors[name].type for target in targets if name in target.plan.tensors}
         packed = {kind: _encode(source, values, kind) for kind in set(types.values())}
         return {target: packed[kind] for target, kind in types.items()}
@@ -128,18 +139,25 @@ def _write_tensors(sources: Mapping[str, SourceTensor], targets: Sequence[_Targe
                 syncing.result()
                 syncing = disk.submit(sync)
         syncing.result()
+    if empty:
+        log.warning("%s", all_zeros(sorted(sources[name].name for name in empty)))
+
+
+def room_for(sizes: Mapping[Path, int]) -> list[disks.Room]:
+    """For files of these sizes, which share a folder."""
+    if not sizes:
+        return []
+    first = next(iter(sizes))
+    remedy = cache.OTHER_DISK if cache.holds(first) else "give -o a path on another disk"
+    names = some(path.name for path in sizes)
+    return [disks.Room(first.parent, sum(sizes.values()), names, remedy)]
 
 
 def _make_room(files: Mapping[Path, FilePlan]) -> None:
     for path in files:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial_path(path).unlink(missing_ok=True)  # a killed run's, which takes up room
-    first, size = next(iter(files)), sum(plan.size for plan in files.values())
-    if (free := shutil.disk_usage(first.parent).free) < size:
-        raise VoxgateError(
-            f"{first} needs {size / 1e9:.2f} GB of free space, and there is {free / 1e9:.2f} GB. "
-            "Make room, or give -o a path on another disk."
-        )
+    disks.require_room(room_for({path: plan.size for path, plan in files.items()}))
 
 
 def write(plans: Sequence[Plan], output: str | Path | None, force: bool = False) -> list[Path]:
@@ -161,10 +179,13 @@ def write(plans: Sequence[Plan], output: str | Path | None, force: bool = False)
                     _Target(path, plan, opened.enter_context(partial.open("xb")), expected.get(path))
                     for (path, plan), partial in zip(files.items(), partials, strict=True)
                 ]
-                _write_tensors(plans[0].sources, targets)
+                with reading(plans[0].checkpoint.files.all()):
+                    _write_tensors(plans[0], targets)
                 for target in targets:
                     target.finish()
         except OSError as error:
+            if cache.holds(named[0][0]):
+                raise  # the cache says what to do about its own disk
             raise VoxgateError(
                 f"Could not write {named[0][0]}: {error.strerror}. Any earlier file is untouched."
             ) from error

@@ -11,17 +11,19 @@ from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.verify import Verification, verify_files
 from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
+from voxgate.files.dumps import RUNTIME as RUNTIME_WRITER
 from voxgate.files.findings import Finding
 from voxgate.files.model_files import ModelFiles
-from voxgate.model.gates import DEFAULT_STEPS, MEL, Graph
+from voxgate.model.gates import DEFAULT_STEPS, MEL, TEXT, Graph
 from voxgate.parity import coverage
 from voxgate.parity.arithmetic import Arithmetic
-from voxgate.parity.conversions import converted, require_layout
+from voxgate.parity.conversions import converted, open_for_converting, require_layout
 from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.engines.choosing import other_engine
 from voxgate.parity.engines.command import Command
 from voxgate.parity.engines.engine import Candidate, Engine, Job, Knob, PortFailed
 from voxgate.parity.engines.folder import DumpFolder
+from voxgate.parity.engines.full_disk import needing_room
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.conventions import Convention
@@ -41,6 +43,7 @@ from voxgate.parity.report.merging import merged
 from voxgate.parity.report.result import ClipResult, Report, Screened
 from voxgate.parity.selection import Selection
 from voxgate.support.devices import prepare_device
+from voxgate.support.snapshots import reading
 from voxgate.support.terminal import log
 
 _LOSSY = 1e-5  # a tensor's relative error, above which the cost of its type is reported
@@ -58,7 +61,10 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
     prepare_device(options.request.device)
     options.prepare()
     probes, engine = given_probes(options.audio, options.request), _engine(options)
-    report = _Check(options, api.open_checkpoint(options.source, options.build), engine, focus).run(probes)
+    build = _build_to_convert(options, engine)
+    checkpoint = open_for_converting(options.source, options.build, [build] if build else [])
+    with reading(checkpoint.files.all()):
+        report = _Check(options, checkpoint, engine, focus).run(probes)
     if focus and Screened.CANNOT_TELL in report.screened.values():  # later gates may show a fault of these
         return check(options)
     return report
@@ -72,11 +78,18 @@ def _engine(options: Options) -> Engine:
     return other_engine(options.engine, options.llama_lib, options.flash_attn) or RUNTIME
 
 
+def _build_to_convert(options: Options, engine: Engine) -> api.Build | None:
+    """How to convert the file that the port reads, unless it was given or none is needed."""
+    if options.gguf or not (engine.reads_gguf or options.describes_a_file):
+        return None
+    return replace(options.build, layout=options.build.layout or engine.layout)
+
+
 def _model_files(options: Options, checkpoint: Checkpoint, engine: Engine) -> ModelFiles | None:
     if options.gguf:
         files = ModelFiles.open(options.gguf, options.mmproj)
-    elif engine.reads_gguf or options.describes_a_file:
-        files = converted(checkpoint, replace(options.build, layout=options.build.layout or engine.layout))
+    elif build := _build_to_convert(options, engine):
+        files = converted(checkpoint, build)
     else:
         return None
     return require_layout(files, engine.layout)
@@ -99,6 +112,10 @@ class _Check:
         self.knobs = {knob for knob in engine.knobs if options.thorough and knob.applies_to(self.hp)}
 
     def run(self, probes: list[Probe]) -> Report:
+        with reading(self.files.paths if self.files else []):
+            return self._run(probes)
+
+    def _run(self, probes: list[Probe]) -> Report:
         files = self.files
         # Only the decoder can show that a Realtime port's encoder was right to stop early.
         needed = None if self.hp.family.streams and self.engine is not RUNTIME else self.asked.needed
@@ -115,7 +132,10 @@ class _Check:
             report = self._judge_probes(report, probes, FileStorage(self.checkpoint, files, verification))
         faults = merged((fault for clip in report.clips for fault in clip.faults), report.order, report.findings)
         accepted = merged((fault for clip in report.clips for fault in clip.accepted), report.order)
-        return replace(report, faults=faults, accepted=accepted, notes=tuple(dict.fromkeys(report.notes)))
+        report = replace(report, faults=faults, accepted=accepted, notes=tuple(dict.fromkeys(report.notes)))
+        if isinstance(self.engine, DumpFolder) and not faults:
+            return replace(report, problems=(*report.problems, *_leftovers(self.engine.dump, report.order)))
+        return report
 
     def _judge_probes(self, report: Report, probes: list[Probe], storage: FileStorage) -> Report:
         files, device = self.checkpoint.files, self.options.request.device
@@ -128,7 +148,8 @@ class _Check:
             with tempfile.TemporaryDirectory(prefix="voxgate-") as folder:
                 log.info("Checking %s on %s", report.candidate, probe.name)
                 try:
-                    candidate = self.engine.run(self._job(probe), Path(folder))
+                    with needing_room(Path(folder)):
+                        candidate = self.engine.run(self._job(probe), Path(folder))
                 except PortFailed as failure:
                     return replace(report, problems=failure.lines(probe.name))
                 except VoxgateError as error:
@@ -191,6 +212,18 @@ class _Check:
         clip = with_changed_tokens(conclude(probe.name, judgement, self.options.allow, findings), judgement.measured)
         clip = replace(clip, reference_reused=traces.stored.reused, audio_tokens=case.audio_tokens)
         return selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
+
+
+def _leftovers(dump: Dump, gates: Collection[str]) -> list[str]:
+    """Gates that `transcribe --dump` left beside a port's would pass for the port's own."""
+    tensors = [gate for gate in gates if gate in dump and gate != TEXT]
+    ours = [gate for gate in tensors if dump.writer(gate) == RUNTIME_WRITER]
+    if len(ours) in (0, len(tensors)):
+        return []
+    return [
+        f"Beside the port's gates, {dump.folder} holds some that voxgate's own runtime wrote: {some(ours)}. "
+        "Run the port again, into an empty folder."
+    ]
 
 
 def _proves_nothing(dump: Dump, graph: Graph) -> str | None:

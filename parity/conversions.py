@@ -1,5 +1,6 @@
 """The files that a check or a comparison converts for itself, kept in the cache."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from voxgate.errors import VoxgateError
 from voxgate.files.model_files import ModelFiles
 from voxgate.parity.judging.trace import environment_digest
 from voxgate.support import cache
+
+
+def open_for_converting(source: str | Path, build: api.Build, files: Sequence[api.Build]) -> Checkpoint:
+    """Open a checkpoint from which these files will be converted."""
+    return api.open_for_writing(source, build, files, f"{cache.root()}/")
 
 
 def converted(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:

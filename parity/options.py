@@ -1,8 +1,8 @@
 """What to check, and the command line that says the same."""
 
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxgate.api import Build
@@ -12,6 +12,7 @@ from voxgate.parity.arithmetic import Arithmetic
 from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.report.result import Report
 from voxgate.request import Request
+from voxgate.support.flags import flags
 
 ENGINES = ("runtime", "transcribe-cpp", "llama.cpp")
 
@@ -21,20 +22,6 @@ def require_engine(name: str, llama_lib: Path | None, flash_attention: bool) -> 
         raise VoxgateError(f"--engine takes one of {', '.join(ENGINES)}.")
     if name != "llama.cpp" and (llama_lib or not flash_attention):
         raise VoxgateError("--llama-lib and --no-flash-attn need --engine llama.cpp.")
-
-
-def _flags(options: "Options | Build | Request") -> Iterator[str]:
-    for option in fields(options):
-        value, flag = getattr(options, option.name), "--" + option.name.replace("_", "-")
-        if isinstance(value, Build | Request):
-            yield from _flags(value)
-        elif option.name == "source" or value == option.default:
-            continue
-        elif isinstance(value, bool):
-            yield flag if value else f"--no-{flag[2:]}"
-        else:
-            for item in value if isinstance(value, list | tuple) else [value]:
-                yield from (flag, str(item))
 
 
 @dataclass(frozen=True)
@@ -90,7 +77,7 @@ class Options:
             RUNTIME.prepare()
 
     def command(self) -> str:
-        return shlex.join(["voxgate", "check", str(self.source), *_flags(self)])
+        return shlex.join(["voxgate", "check", str(self.source), *flags(self)])
 
     def report(self) -> Report:
         """With nothing found yet."""

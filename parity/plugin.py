@@ -1,5 +1,8 @@
 """The `--vox-…` options. pytest loads this in every project where voxgate is installed, so it imports little."""
 
+import argparse
+from typing import Any
+
 import pytest
 
 _REPEATABLE = {
@@ -16,14 +19,24 @@ _NUMBERS = "delay-ms stream-chunk-ms max-tokens timeout"
 _FLAGS = "translate stream no-screen no-shortcuts thorough unpooled no-flash-attn"
 
 
+class _OneValue(argparse.Action):
+    """By itself, argparse would keep the last of two values and drop the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        if earlier not in (None, value):
+            parser.error(f"{option} takes one value, and was given {earlier!r} and {value!r}.")
+        setattr(namespace, self.dest, value)
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("voxgate", "voxgate gates; each option is as in `voxgate check`")
     for name, meaning in _REPEATABLE.items():
         group.addoption(f"--vox-{name}", action="append", default=[], metavar="VALUE", help=f"{meaning}; repeatable")
     for name in _SINGLE.split():
-        group.addoption(f"--vox-{name}", metavar="VALUE")
+        group.addoption(f"--vox-{name}", action=_OneValue, metavar="VALUE")
     for name in _NUMBERS.split():
-        group.addoption(f"--vox-{name}", type=int, metavar="N")
+        group.addoption(f"--vox-{name}", action=_OneValue, type=int, metavar="N")
     for name in _FLAGS.split():
         group.addoption(f"--vox-{name}", action="store_true")
     for name in ("gate", "allow", "inner"):

@@ -20,6 +20,8 @@ from voxgate.parity.report.result import Status
 from voxgate.parity.selection import Selection
 from voxgate.request import Request
 from voxgate.support import cache
+from voxgate.support.hub import Need
+from voxgate.support.process import require_supported_system
 from voxgate.support.terminal import printable
 
 VERDICT = "verdict"
@@ -55,7 +57,7 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
 
 
 def _gates(options: Options) -> list[str]:
-    hp = api.open_checkpoint(options.source, options.build).hp
+    hp = api.open_checkpoint(options.source, options.build, Need.HEADERS).hp
     selection = Selection(hp, options.gate, gates.DEFAULT_STEPS, inner=options.inner)
     if options.candidate:
         selection = selection.with_dumped(Dump(options.candidate).names.intersection(gates.inner_gates(hp)))
@@ -67,6 +69,7 @@ def _gates(options: Options) -> list[str]:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     items = []
     try:
+        require_supported_system()
         for label, options in _cells(metafunc.config):
             selected = _gates(options)
             group = pytest.mark.xdist_group(cache.digest(options)[:8])

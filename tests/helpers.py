@@ -1,6 +1,7 @@
 """Small models that the tests share, and ways to damage copies of them."""
 
 import json
+import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from voxgate import api, runtime
 from voxgate.audio import load_audio
 from voxgate.files import ggml
-from voxgate.files.dumps import Dump
+from voxgate.files.dumps import RUNTIME, Dump
 from voxgate.files.gguf_file import GgufFile, Strings, TensorInfo, aligned
 from voxgate.files.gguf_header import pack_header
 from voxgate.fixtures import build, shapes, weights
@@ -60,6 +61,20 @@ def excerpt(seconds):
     return cache.entry("tests", f"clip-{seconds}", write) / f"{seconds}s.wav"
 
 
+def awkward_folder(home):
+    """Three recordings, one with the longest possible name and one behind a link, among things that are none."""
+    clips, elsewhere = home / "clips", home / "elsewhere"
+    for path in (clips / "a.wav", clips / f"{'n' * 251}.wav", elsewhere / "b.wav"):
+        path.parent.mkdir(exist_ok=True)
+        shutil.copy(excerpt(1), path)
+    for name, target in {"linked": elsewhere, "again": clips, "up": home, "dangling.wav": home / "gone"}.items():
+        (clips / name).symlink_to(target)
+    (elsewhere / "circle").symlink_to(elsewhere)
+    os.mkfifo(clips / "pipe.wav")
+    os.mkfifo(clips / "metadata.csv")
+    return clips
+
+
 def checked(name, audio=SHORT, **options):
     return check(Options(name if isinstance(name, Path) else model(name), audio=[audio], **options))
 
@@ -74,6 +89,13 @@ def dumped(name, folder, audio=SHORT, request=None):
     return folder
 
 
+def as_a_ports(folder):
+    """Without the runtime's marks, by which a check would take its gates for leftovers beside edited ones."""
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text().replace(RUNTIME, "a port"))
+    return folder
+
+
 def keep_gates(folder, *gates):
     for path in folder.iterdir():
         if path.stem not in gates:
@@ -84,7 +106,7 @@ def rewritten(gate, change):
     """A function that changes one gate of a dump folder."""
 
     def damage(folder):
-        rows = change(Dump(folder).read(gate))
+        rows = change(Dump(as_a_ports(folder)).read(gate))
         (folder / f"{gate}.f32").unlink(missing_ok=True)
         (folder / f"{gate}.json").unlink(missing_ok=True)
         np.save(folder / f"{gate}.npy", rows)

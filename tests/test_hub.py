@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.helpers import copy_model, gguf, model, tensor_bytes
+from tests.helpers import SHORT, copy_model, gguf, model, tensor_bytes
 from voxgate.files.gguf_file import GgufFile
 
 REPO, REVISION = "mistralai/Voxtral-Mini-3B-2507", "3060fe34b35ba5d44202ce9ff3c097642914f8f3"
@@ -188,3 +188,19 @@ cli.main(["convert", "{REPO}"])
 """
     done = hub.run(sys.executable, "-c", failing)
     assert done.returncode == 2 and cause in done.stderr and "offline" not in done.stderr
+
+
+@pytest.mark.parametrize("command", [["convert"], ["check"], ["compare", "--type", "q8_0", "--audio", str(SHORT)]])
+def test_the_download_and_the_file_must_fit_together(command, hub, tmp_path):
+    room_for_either = 1.5 * gguf("2507").stat().st_size
+    script = f"""
+import shutil, voxgate.cli.main as cli
+usage = shutil.disk_usage(".")._replace(free={room_for_either})
+shutil.disk_usage = lambda _: usage
+cli.main([*{command}, "{REPO}"])
+"""
+    done = hub.run(sys.executable, "-c", script, VOXGATE_CACHE=str(tmp_path / "cache"))
+    assert done.returncode == 2 and "for the download and" in done.stderr, done.stderr
+    assert ("VOXGATE_CACHE" in done.stderr) == (command != ["convert"]) and not list(
+        tmp_path.glob("hf/**/*.safetensors")
+    )

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import SHORT, copy_model, dumped, excerpt, gguf, model
+from voxgate.convert import writer
 from voxgate.files.dumps import RUNTIME, Dump, DumpWriter
 from voxgate.fixtures.build import build
+from voxgate.parity import check
 from voxgate.parity.report.files import FORMATS
 
 
@@ -99,3 +101,28 @@ def test_what_a_killed_dump_leaves_blocks_nothing(tmp_path):
     DumpWriter(tmp_path / "d", RUNTIME).append("enc.out", whole.read("enc.out"))  # and never finished
     assert not Dump(tmp_path / "d").names
     assert (Dump(dumped("2602", tmp_path / "d")).read("enc.out") == whole.read("enc.out")).all()
+
+
+def test_an_edited_markdown_report_is_kept_whenever_it_was_edited(cli, monkeypatch):
+    def edit():
+        Path("r.md").write_text(Path("r.md").read_text() + "My notes")
+
+    arguments = "check", model("2602"), "--audio", excerpt(1), "--gate", "enc.mel.in", "--markdown", "r.md"
+    assert cli(*arguments).status == 0
+    edit()
+    cli(*arguments).refused("r.md exists and is not an unedited")
+    Path("r.md").unlink()
+    run = check.check
+    monkeypatch.setattr(check, "check", lambda options: edit() or run(options))
+    result = cli(*arguments, "--html", "r.html")
+    result.refused("r.md exists and is not an unedited")
+    assert (
+        Path("r.md").read_text().endswith("My notes") and "PASS" in result.out and "PASS" in Path("r.html").read_text()
+    )
+
+
+def test_a_file_that_appears_during_a_conversion_is_kept(cli, monkeypatch):
+    finish = writer._Target.finish
+    monkeypatch.setattr(writer._Target, "finish", lambda target: Path("m.gguf").write_text("mine") and finish(target))
+    cli("convert", model("2602"), "-o", "m.gguf").refused("m.gguf", "not replaced")
+    assert contents() == {Path("m.gguf"): b"mine"}

@@ -1,17 +1,20 @@
 """What a kill, a damaged cache, a closed pipe or a second thread leaves behind."""
 
+import errno
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.helpers import SHORT, excerpt, gguf, model
+from tests.helpers import SHORT, copy_model, excerpt, gguf, model
 from voxgate.cli.main import main
 from voxgate.fixtures.probes import clip_text
 from voxgate.support import cache
@@ -91,13 +94,45 @@ def test_a_damaged_cache_is_rebuilt(damage, cli, request):
 
 
 def test_the_clean_up_removes_only_what_the_cache_made(own_cache):
+    cache.entry("clips", "c" * 32, lambda folder: None)
     old = cache.entry("gguf", "a" * 32, lambda folder: (folder / "x").touch())
     (strangers := old.with_name("b" * 32)).mkdir()
     for path in (*old.iterdir(), old, strangers):
         os.utime(path, (0, 0))
     cache._drop_unused.cache_clear()
-    cache.entry("gguf", "c" * 32, lambda folder: None)
+    cache.entry("clips", "c" * 32, None)  # which is there already, on another shelf
     assert (old.exists(), strangers.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.parametrize("failing", ["os.fsync", "numpy.save", "os.mkdir"])
+def test_a_cache_that_cannot_be_written_is_named(code, failing, cli, monkeypatch, request):
+    arguments = "check", model("2602"), "--audio", excerpt(1), "--gate", "enc.mel.in"
+    root = request.getfixturevalue("own_cache")
+
+    def fail(*_):
+        raise OSError(code, os.strerror(code), str(root / "x"))
+
+    monkeypatch.setattr(failing, fail)
+    cli(*arguments).refused("cannot be written", "VOXGATE_CACHE")
+
+
+def test_a_cache_without_room_for_a_file_does_not_advise_another_output(cli, monkeypatch, request):
+    arguments = "check", model("2602"), "--audio", excerpt(1)
+    request.getfixturevalue("own_cache")
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    result = cli(*arguments)
+    result.refused("free space", "VOXGATE_CACHE")
+    assert " -o " not in result.err
+
+
+def test_a_checkpoint_that_changes_during_a_check_leaves_no_stage_in_the_cache(cli, tmp_path, monkeypatch, request):
+    weights, clip = copy_model("2602", tmp_path / "m") / "model.safetensors", excerpt(1)
+    root, save = request.getfixturevalue("own_cache"), np.save
+    monkeypatch.setattr(np, "save", lambda *arguments: flip_last_byte(weights) or save(*arguments))
+    cli("check", "m", "--audio", clip, "--gate", "enc.mel.in").refused("model.safetensors changed while")
+    assert not list(root.glob("stages/*"))
 
 
 def test_a_closed_pipe_keeps_the_verdict(cli, monkeypatch):
@@ -138,3 +173,20 @@ def test_the_defaults_of_other_systems():
     env = os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_NUM_THREADS": "2", "PYTHONIOENCODING": "cp1252"}
     done = subprocess.run([sys.executable, "-c", THREADS, gguf("speaking-2602"), SHORT], env=env, capture_output=True)
     assert (done.returncode, done.stdout.decode()) == (0, clip_text("short") + "\n"), done.stderr
+
+
+@pytest.mark.parametrize(("chosen", "layer"), [(None, "workqueue"), ("tbb", "tbb")])
+def test_on_macos_numba_loads_no_second_openmp(chosen, layer):
+    script = "import sys, numba; sys.platform = 'darwin'; import voxgate.support.threads"
+    script += "; print(numba.config.THREADING_LAYER)"
+    env = {name: value for name, value in os.environ.items() if name != "NUMBA_THREADING_LAYER"}
+    env |= {"NUMBA_THREADING_LAYER": chosen} if chosen else {}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip() == layer
+
+
+def test_windows_is_refused_in_one_line(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        result = cli("check", "tiny-2507")
+    result.refused("WSL")
+    assert len(result.err.splitlines()) == 1

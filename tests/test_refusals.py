@@ -1,6 +1,8 @@
 """A checkpoint that cannot be converted gets one message that names the cause, and nothing is written."""
 
 import json
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -8,9 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from tests.helpers import copy_model, editing_json, editing_tensors, gguf, model
 from voxgate import api, runtime
+from voxgate.cli.command import Command
+from voxgate.cli.main import voxgate
 from voxgate.errors import VoxgateError
 
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
@@ -220,3 +225,39 @@ def test_damaged_gguf(tmp_path, data):
     (path := tmp_path / "damaged.gguf").write_bytes(whole[: data.draw(st.sampled_from([None, None, None, at]))])
     for work in (api.inspect, api.verify, runtime.load):
         refused_or_accepted(lambda: work(path))  # noqa: B023
+
+
+def test_fp8_in_mistrals_layout_is_called_fp8(cli, tmp_path):
+    with editing_json(copy_model("2602", tmp_path / "m", native=True) / "params.json") as params:
+        params["quantization"] = {"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}
+    cli("convert", "m").refused("already quantised (fp8_e4m3)")
+
+
+def test_plain_mlx_weights_are_not_blamed_on_their_config(cli, tmp_path):
+    folder = copy_model("2602", tmp_path / "m", native=True)
+    (folder / "params.json").rename(folder / "config.json")
+    (folder / "consolidated.safetensors").unlink()
+    save_file({"encoder.conv1.weight": np.ones((4, 3, 2), np.float32)}, folder / "model.safetensors", {"format": "mlx"})
+    cli("convert", "m").refused("converted for MLX", "Bring the BF16")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["transcribe", "m.gguf", "a.wav", "--format", "srt", "--format=vtt"],
+        ["convert", "tiny-2507", "--layout", "llama.cpp", "--force", "--layout", "transcribe.cpp"],
+        ["convert", "tiny-2507", "-o", "a.gguf", "--output", "b.gguf"],
+        ["check", "tiny-2507", "--type", "q8_0", "--type", "q4_0"],
+        ["compare", "tiny-2507", "--references", "a.csv", "--references", "b.csv"],
+    ],
+)
+def test_no_option_drops_a_value(arguments, cli):
+    cli(*arguments).refused("takes one value", arguments[-1].rpartition("=")[2])
+
+
+def test_an_option_may_repeat_itself_but_not_contradict_itself(cli):
+    assert all(isinstance(command, Command) for command in voxgate.commands.values())
+    assert cli("fixture", "clips", "d", "--seed", 1, "--seed", 1).status == 0
+    cli("check", "tiny-2507", "--screen", "--no-screen").refused("contradict")
+    command = [sys.executable, "-m", "pytest", "--vox-layout", "llama.cpp", "--vox-layout", "transcribe.cpp"]
+    assert "--vox-layout takes one value" in subprocess.run(command, capture_output=True, text=True).stderr

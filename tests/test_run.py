@@ -1,6 +1,9 @@
 """`--run`, `--thorough`, and the taps of `voxgate kit`."""
 
+import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -19,8 +22,10 @@ from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
 from voxgate.parity.engines.command import Command
+from voxgate.parity.kit import write_kit
 from voxgate.parity.kit.voxgate_tap import Tap
 from voxgate.request import Request
+from voxgate.support.children import Child
 
 C_PORT = Path(__file__).parent / "data" / "mel_port.c"
 
@@ -44,6 +49,43 @@ def test_a_c_port_is_gated_with_the_header(compiler, cli, tmp_path):
     assert (Dump(Path("dump")).read("prompt.ids").size, Path("dump/text.txt").read_text()) == (39, "ab")
     Tap("dump")
     assert sorted(path.name for path in Path("dump").iterdir()) == [".voxgate-tap", "notes.txt"]
+
+
+@pytest.fixture(params=["C", "Python"])
+def tap_writes(request, tmp_path):
+    """A function that has a tap write the prompt, the tokens and the text. It returns any error's message."""
+    write_kit(tmp_path)
+    if request.param == "C":
+        calls = 'voxgate_ids(t, "prompt.ids", &id, 1); voxgate_ids(t, "tokens", &id, 1); voxgate_text(t, "x", 1);'
+        code = f'#include "voxgate_tap.h"\nint main() {{ int32_t id = 1; voxgate_tap *t = voxgate_open("d"); {calls} }}'
+        (tmp_path / "port.c").write_text(code)
+        subprocess.run(["cc", "port.c", "-o", "port"], cwd=tmp_path, check=True)
+        command = ["./port"]
+    else:
+        calls = 't.ids("prompt.ids", 1); t.ids("tokens", 1); t.text("x")'
+        command = [sys.executable, "-c", f'import voxgate_tap; t = voxgate_tap.Tap("d"); {calls}']
+    return lambda: subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("name", ["text.txt", "tokens.json", "prompt.ids.f32"])
+def test_a_tap_harms_no_file_that_it_did_not_write(name, tap_writes, tmp_path):
+    Tap(tmp_path / "d").rows("notes on", np.ones((1, 1)))
+    for mine in (name, "notes", "on.json"):
+        (tmp_path / "d" / mine).write_text("mine")
+    for _ in range(2):
+        assert name in tap_writes() and "no tap wrote it" in tap_writes()
+    assert [(tmp_path / "d" / mine).read_text() for mine in (name, "notes", "on.json")] == ["mine"] * 3
+    assert not list(tmp_path.glob("d/notes on*"))
+
+
+def test_gates_that_the_runtime_left_do_not_pass_for_a_ports(tap_writes, tmp_path):
+    folder = dumped("2602", tmp_path / "d")
+    assert "no tap wrote it" in tap_writes()
+    prompt = Dump(folder).read("prompt.ids")
+    prompt.tofile(folder / "prompt.ids.f32")  # as a port without a tap would
+    (folder / "prompt.ids.json").write_text(f'{{"shape": [{len(prompt)}]}}')
+    report = checked("2602", candidate=folder, screen=False)
+    assert not report.passed and "voxgate's own runtime wrote" in report.problems[0]
 
 
 def test_the_kit_keeps_a_changed_tap(cli):
@@ -83,9 +125,49 @@ def test_a_port_that_does_not_finish_fails_with_its_last_lines(ending, cli):
     result = cli("check", model("2507"), "--run", command, "--timeout", 1)
     assert result.status == 1 and ending in result.out and "| last words" in result.out
     if Path("pid").exists():
-        time.sleep(0.2)
-        state = subprocess.run(["ps", "-o", "stat=", "-p", Path("pid").read_text().strip()], capture_output=True)
-        assert state.stdout.strip()[:1] in (b"", b"Z")
+        assert ends_soon(Path("pid").read_text())
+
+
+def ends_soon(pid):
+    for _ in range(200):
+        if subprocess.run(["ps", "-o", "stat=", "-p", pid.strip()], capture_output=True).stdout.strip()[:1] in b"Z":
+            return True
+        time.sleep(0.05)
+    return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL], ids=lambda number: number.name)
+def test_the_port_and_its_children_end_with_the_check(number, tmp_path):
+    os.mkfifo(tmp_path / "pid")
+    port = shlex.join(["sh", "-c", "sleep 600 & echo $! > pid; wait", "{audio}", "{dump}"])
+    command = [sys.executable, "-m", "voxgate", "check", model("2507"), "--audio", SHORT, "--run", port]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: (
+            number == signal.SIGKILL or signal.signal(number, signal.SIG_DFL)
+        ),  # a shell's & ignores some
+    ) as check:
+        pid = (tmp_path / "pid").read_text()
+        check.send_signal(number)
+    assert ends_soon(pid)
+    assert number == signal.SIGKILL or not list(tmp_path.glob("voxgate-*"))
+
+
+def test_a_ports_output_takes_no_room():
+    child = Child(["sh", "-c", "test -p /dev/stdout && echo first; yes | head -c 100000000; echo last"])
+    assert child.wait() == 0
+    lines = child.output()
+    assert (lines[0], lines[-1]) == ("first", "last") and len(lines) < 5000
+
+
+@pytest.mark.parametrize("script", ["exit 1", "touch $1/enc.out.npy", "echo No space left on device; exit 1"])
+def test_a_full_disk_is_not_blamed_on_the_port(script, cli, monkeypatch):
+    source, usage = model("2507"), shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage if "space" in script else usage._replace(free=0))
+    command = shlex.join(["sh", "-c", script, "{audio}", "{dump}"])
+    cli("check", source, "--audio", SHORT, "--run", command).refused("is full", "TMPDIR")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +200,7 @@ def port(monkeypatch):
     """Runs the runtime for the command in this process, to spare its start-up."""
 
     def install(hear=load_audio, patch=lambda *_: None):
-        def ending(self, arguments, output):
+        def execute(self, arguments):
             file, audio, dump, *knobs = arguments
             loaded = runtime.load(file)
             request = Request(max_tokens=None if loaded.hp.family.streams else 3)
@@ -127,8 +209,9 @@ def port(monkeypatch):
             with pytest.MonkeyPatch.context() as patcher:
                 patch(loaded, patcher)
                 runtime.transcribe(loaded, hear(audio), request, dump=Path(dump))
+            return 0, []
 
-        monkeypatch.setattr(Command, "_ending", ending)
+        monkeypatch.setattr(Command, "_execute", execute)
 
     return install
 

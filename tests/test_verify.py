@@ -1,14 +1,18 @@
 """verify and inspect."""
 
 import json
+import os
+import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.helpers import EditedGguf, gguf, model
+from tests.helpers import EditedGguf, copy_model, editing_tensors, gguf, llama_pair, model
 from voxgate import api
 from voxgate.convert.presets import PRESETS
-from voxgate.files.gguf_file import GgufFile
+from voxgate.files.gguf_file import GgufFile, stored_keys
+from voxgate.files.layouts.pairing import twin_path
 
 TENSOR = "dec.blocks.1.ffn.up.weight"
 
@@ -87,3 +91,49 @@ def test_inspect(cli, tmp_path):
 def test_a_file_of_the_other_family_gets_one_finding():
     (finding,) = api.verify(gguf("2507"), model("2602")).findings
     assert "other family" in finding.message
+
+
+def test_a_flipped_bit_in_a_key_fails_without_the_source(cli, tmp_path):
+    right = gguf("2602").read_bytes()
+    key = b"decoder.rope_theta" + struct.pack("<I", 6)
+    for at in (right.index(key) + len(key) + 1, right.index(b"[STREAMING_WORD]") + 3):
+        Path("m.gguf").write_bytes(right[:at] + bytes([right[at] ^ 1]) + right[at + 1 :])
+        result = cli("verify", "m.gguf")
+        assert result.status == 1 and "keys of m.gguf do not match their digest" in result.out
+
+
+def test_both_of_llama_cpps_files_have_their_keys_covered(tmp_path):
+    text = EditedGguf(llama_pair("llama-2507")).write(tmp_path / "m.gguf")
+    mmproj = EditedGguf(twin_path(llama_pair("llama-2507")))
+    assert api.verify(text, mmproj=mmproj.write(twin_path(text))).passed
+    mmproj.set("layer_norm_epsilon", 2**-16)
+    (finding,) = api.verify(text, mmproj=mmproj.write(twin_path(text))).findings
+    assert "keys of mmproj-m.gguf" in finding.message
+
+
+def test_a_renamed_file_and_one_without_that_digest_pass_and_can_be_converted_again(cli):
+    file = EditedGguf(gguf("2602"))
+    assert list(stored_keys(file.file.header())) == list(file.keys)
+    del file.keys["voxgate.keys_digest"]
+    assert cli("verify", file.write(Path("m.gguf"))).status == cli("convert", model("2602"), "-o", "m.gguf").status == 0
+    file = EditedGguf(Path("m.gguf"))
+    file.set("general.name", "My model")
+    assert "voxgate.keys_digest" in file.keys and cli("verify", file.write(Path("renamed.gguf"))).status == 0
+
+
+@pytest.mark.parametrize("kind", ["bf16", "q8_0"])
+def test_a_matrix_of_zeros_gets_a_warning(kind, cli, tmp_path):
+    with editing_tensors(copy_model("2602", tmp_path / "m") / "model.safetensors") as tensors:
+        tensors["language_model.model.layers.1.mlp.up_proj.weight"][:] = 0
+        tensors["language_model.model.layers.2.mlp.up_proj.weight"][:-1] = 0
+    assert "layers.1.mlp.up_proj.weight is zero" in cli("convert", "m", "--type", kind, "-o", "m.gguf").err
+    result = cli("verify", "m.gguf")
+    assert result.status == 0 and f"Every weight in {TENSOR} is zero" in result.err
+    assert "zero" not in cli("verify", gguf("2602")).err
+
+
+def test_a_file_that_cannot_be_read_does_not_stop_the_rest(cli):
+    Path("cut.gguf").write_bytes(gguf("2602").read_bytes()[:5000])
+    os.mkfifo("pipe.gguf")
+    result = cli("verify", "cut.gguf", "pipe.gguf", "gone.gguf", "n" * 300, gguf("2602"))
+    assert (result.status, result.err.count("Error: "), result.out.count("PASS")) == (2, 4, 1)

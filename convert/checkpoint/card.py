@@ -13,6 +13,9 @@ from voxgate.support.terminal import log
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _MOST_CHARACTERS = 1 << 20  # that are read of it
+# ISO 639 gives the two-letter code to a group of languages, and speech data sets name the group's standard variety.
+_STANDARD_VARIETIES = {"arb": "ar", "azj": "az", "cmn": "zh", "ekk": "et", "khk": "mn", "lvs": "lv"}
+_STANDARD_VARIETIES |= {"npi": "ne", "ory": "or", "pes": "fa", "swh": "sw", "uzn": "uz", "zsm": "ms"}
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,28 @@ def _listed(fields: dict[str, Any], key: str) -> list[str]:
     return [item.strip() for item in items if isinstance(item, str) and item.strip() not in ("", "null", "~")]
 
 
+def _shortest_code(code: str) -> str:
+    """Engines take a hint by its two-letter code, if the language has one."""
+    if len(code) == 2 or code in _STANDARD_VARIETIES:
+        return _STANDARD_VARIETIES.get(code, code)
+    import pycountry
+
+    language = pycountry.languages.get(alpha_3=code) or pycountry.languages.get(bibliographic=code)
+    return getattr(language, "alpha_2", code)
+
+
 def language_codes(words: Iterable[str]) -> tuple[str, ...]:
-    """`pt-BR` is `pt`, and a word such as `multilingual` is none."""
+    """`pt-BR` and `por` are `pt`, and a word such as `multilingual` is none."""
     tags = (re.fullmatch(r"([a-z]{2,3})(?:[-_]\w+)*", word.strip().lower()) for word in words)
-    return tuple(dict.fromkeys(tag[1] for tag in tags if tag))
+    return tuple(dict.fromkeys(_shortest_code(tag[1]) for tag in tags if tag))
 
 
 def read_card(folders: Iterable[Path]) -> Card:
     """From the first of these that has one."""
     fields = next((_front_matter(folder / MODEL_CARD) for folder in folders if (folder / MODEL_CARD).is_file()), {})
-    licence, name, link = (" OR ".join(_listed(fields, f"license{part}")) or None for part in ("", "_name", "_link"))
+    # A list does not say that users may choose, so each of its licences is taken to apply.
+    licence = " AND ".join(_listed(fields, "license")) or None
+    name, link = (", ".join(_listed(fields, key)) or None for key in ("license_name", "license_link"))
     # peft's own card names its base as it was loaded, which is often a local path.
     bases = tuple(base for base in _listed(fields, "base_model") if is_repo_id(base) and not Path(base).exists())
     languages = language_codes(word for item in _listed(fields, "language") for word in item.split(","))

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxgate.convert.checkpoint import generation, lora, naming, source_config
 from voxgate.convert.checkpoint.card import MISTRALS, Card, read_card
-from voxgate.convert.checkpoint.tensors import SourceTensor, computed
+from voxgate.convert.checkpoint.tensors import SourceTensor, computed, was_saved_by_mlx
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import row_slices
 from voxgate.model import tables
@@ -29,9 +29,27 @@ class Checkpoint:
     tensors: dict[str, SourceTensor]
     card: Card
 
+    @property
+    def missing_bytes(self) -> int | None:
+        """How much is still to be downloaded. None if the weights themselves were opened, and not only headers."""
+        sizes = [one.missing_bytes for one in (self.source, self.base) if one and one.missing_bytes is not None]
+        return sum(sizes) if sizes else None
+
     @classmethod
     def open(cls, source: Source, adapter: Source | None = None, base: Source | None = None) -> "Checkpoint":
         """`base` supplies the tokenizer and frontend settings that `source` lacks."""
+        try:
+            return cls._open(source, adapter, base)
+        except VoxgateError as error:
+            if not any(map(was_saved_by_mlx, filter(Path.is_file, source.folder.glob("*.safetensors")))):
+                raise
+            raise VoxgateError(
+                f"{source.folder} holds weights that were converted for MLX, which has names and shapes of its own. "
+                "Bring the BF16, F16 or F32 checkpoint that they were made from."
+            ) from error
+
+    @classmethod
+    def _open(cls, source: Source, adapter: Source | None, base: Source | None) -> "Checkpoint":
         files = _find_files(source, adapter, base)
         config, tekken = Settings.read(files.config), Settings.read(files.tekken)
         if files.frontend:

@@ -30,13 +30,20 @@ _INERT = (
 )
 
 
+def _quantiser(declared: object) -> str:
+    """The name of a quantisation, as transformers, Mistral or MLX declares it."""
+    if not isinstance(declared, dict):
+        return str(declared)
+    named = declared.get("quant_method") or declared.get("qformat_weight")
+    return str(named or ("MLX" if "bits" in declared else "by a method that it does not name"))
+
+
 def family_of(config: Settings) -> Family:
     """The family that a `config.json` or `params.json` describes, or why it cannot be converted."""
     for key in ("quantization_config", "quantization"):
         if method := config.get(key):
-            name = method.get("quant_method", "MLX") if isinstance(method, dict) else method
             raise VoxgateError(
-                f"{config.file} declares {key}: this checkpoint is already quantised ({name}). "
+                f"{config.file} declares {key}: this checkpoint is already quantised ({_quantiser(method)}). "
                 "Bring the BF16, F16 or F32 checkpoint that it was made from."
             )
     if "multimodal" in config.values and "model_type" not in config.values:

@@ -61,8 +61,8 @@ def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[Sou
     return SourceTensor(name, dtype, shape, rows), span[0], span[1]
 
 
-def read_safetensors(path: Path) -> list[SourceTensor]:
-    """The tensors in a file, from its header alone. Rows are read, not mapped, so memory stays flat."""
+def _header(path: Path) -> tuple[Settings, int]:
+    """With its length in bytes."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(64)
@@ -75,7 +75,20 @@ def read_safetensors(path: Path) -> list[SourceTensor]:
         if 8 + length > size:
             raise VoxgateError(f"{path} is truncated inside its header. {FETCH_AGAIN}")
         file.seek(8)
-        header = Settings(parse_object(file.read(length), f"The header of {path}"), path)
+        return Settings(parse_object(file.read(length), f"The header of {path}"), path), length
+
+
+def was_saved_by_mlx(path: Path) -> bool:
+    try:
+        metadata = _header(path)[0].get("__metadata__")
+    except (VoxgateError, OSError):
+        return False
+    return isinstance(metadata, dict) and metadata.get("format") == "mlx"
+
+
+def read_safetensors(path: Path) -> list[SourceTensor]:
+    """The tensors in a file, from its header alone. Rows are read, not mapped, so memory stays flat."""
+    size, (header, length) = path.stat().st_size, _header(path)
     stored = [_stored(path, name, header.section(name), 8 + length) for name in header.values if name != "__metadata__"]
     end = 0
     for tensor, first, last in sorted(stored, key=lambda item: item[1]):
@@ -84,7 +97,7 @@ def read_safetensors(path: Path) -> list[SourceTensor]:
                 f"{path} is damaged: {tensor.name} overlaps another tensor or leaves a gap. {FETCH_AGAIN}"
             )
         end = last
-    if header.get("__metadata__") == HEADER_ONLY:
+    if isinstance(metadata := header.get("__metadata__"), dict) and HEADER_ONLY.items() <= metadata.items():
         return [replace(tensor, rows=_no_rows, has_data=False) for tensor, _, _ in stored]
     if size != (needed := 8 + length + end):
         state = "truncated" if size < needed else "damaged"

@@ -4,7 +4,6 @@ import atexit
 import json
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -15,23 +14,17 @@ from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
 from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Engine, Job
+from voxgate.support.children import Child
 from voxgate.support.terminal import log
 
 
-class _Child:
+class _Child(Child):
     """Serves one job after another, since it takes seconds to start. It holds no model between them."""
 
     def __init__(self) -> None:
-        self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         command = [sys.executable, "-P", "-m", f"{__name__}_worker"]
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, text=True
-        )
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         atexit.register(self.stop)
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.communicate()
 
     def run(self, orders: dict[str, Any]) -> None:
         assert self.process.stdin and self.process.stdout
@@ -44,9 +37,8 @@ class _Child:
                 raise VoxgateError(reply["error"])
             else:
                 return
-        status = self.process.wait()
-        self._errors.seek(0)
-        last = self._errors.read().strip().rpartition("\n")[2] or "If the system killed it, it ran out of memory."
+        status, errors = self.wait(), self.output()
+        last = errors[-1] if errors else "If the system killed it, it ran out of memory."
         raise VoxgateError(f"The runtime stopped with exit status {status}. {last}")
 
 

@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +55,6 @@ def run(orders: Orders) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the check stops it
     log.addHandler(_Progress())
     log.setLevel(logging.INFO)
     tune()

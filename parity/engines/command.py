@@ -1,12 +1,8 @@
 """Any program as the port: `--run`."""
 
-import os
 import re
 import shlex
 import signal
-import subprocess
-import tempfile
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,16 +16,11 @@ from voxgate.model.hparams import SAMPLE_RATE, TOKEN_MS
 from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job, Knob, PortFailed
 from voxgate.parity.engines.folder import DumpFolder
 from voxgate.request import Request
+from voxgate.support.children import Child
 
 FIELDS = ("gguf", "mmproj", "model", "audio", "dump", "language", "delay_ms", "feed_samples", "max_tokens")
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
-_LAST_LINES, _LAST_BYTES = 12, 4096
-
-
-def _last_lines(output: int) -> list[str]:
-    start = max(0, os.fstat(output).st_size - _LAST_BYTES)
-    lines = os.pread(output, _LAST_BYTES, start).decode(errors="replace").splitlines()
-    return [line for line in lines if line.strip()][-_LAST_LINES:]
+_LAST_LINES = 12
 
 
 class Command(Engine):
@@ -72,22 +63,18 @@ class Command(Engine):
         }
         return [_FIELD.sub(lambda field: str(values[field[1]]), word) for word in self._words]
 
-    def _ending(self, arguments: list[str], output: int) -> str | None:
-        """What went wrong, if anything did."""
+    def _execute(self, arguments: list[str]) -> tuple[int | None, list[str]]:
+        """The port's exit status, which is None if it ran out of time, and some of what it printed."""
         try:
-            port = subprocess.Popen(
-                arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
+            port = Child(arguments)
         except OSError as error:
             raise VoxgateError(f"--run cannot start {arguments[0]}: {error.strerror}.") from None
-        try:
-            status = port.wait(self._timeout)
-        except subprocess.TimeoutExpired:
+        return port.wait(self._timeout), port.output()
+
+    def _ending(self, status: int | None) -> str | None:
+        """What went wrong, if anything did."""
+        if status is None:
             return f"was stopped after {self._timeout:g} s (--timeout sets that)"
-        finally:
-            with suppress(ProcessLookupError, PermissionError):  # with any children that it has left
-                os.killpg(port.pid, signal.SIGKILL)
-            port.wait()
         if status < 0:
             return f"was killed by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}" if status else None
@@ -97,11 +84,10 @@ class Command(Engine):
         samples, rate = job.original or (job.samples, SAMPLE_RATE)
         soundfile.write(audio, (samples * 32768).astype("int16"), rate)
         target.mkdir()
-        with tempfile.TemporaryFile() as output:
-            ending = self._ending(self._arguments(job, audio, target), output.fileno())
-            names = Dump(target).names if target.is_dir() else set()
-            if ending or not (names & {*Graph(job.hp).names, *inner_gates(job.hp)} or steps_of(names)):
-                raise PortFailed(ending or "wrote no gates into {dump}", _last_lines(output.fileno()))
+        status, output = self._execute(self._arguments(job, audio, target))
+        ending, names = self._ending(status), Dump(target).names if target.is_dir() else set()
+        if ending or not (names & {*Graph(job.hp).names, *inner_gates(job.hp)} or steps_of(names)):
+            raise PortFailed(ending or "wrote no gates into {dump}", output[-_LAST_LINES:])
         if LOGITS in names:  # the folder then says whether it streamed
             job = replace(job, request=replace(job.request, stream=False))
         return DumpFolder(Dump(target)).run(job, folder)

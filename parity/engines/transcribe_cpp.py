@@ -106,9 +106,9 @@ def _run_child(job: Job, folder: Path, environment: dict[str, str]) -> None:
         "context": _context(job),
         "run": _run_options(request),
     }
-    done = run_worker(f"{__name__}_worker", orders, environment)
-    if done.returncode:
-        last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    status, errors = run_worker(f"{__name__}_worker", orders, environment)
+    if status:
+        last = errors[-1] if errors else f"exit status {status}"
         raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")
 
 

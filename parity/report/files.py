@@ -1,13 +1,15 @@
 """A report's files, each in a format that a later run can tell from other people's."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import xxhash
 
+from voxgate.errors import could_not_run
 from voxgate.parity.report import data, page, text
 from voxgate.support.outputs import Output, claim
 
@@ -44,7 +46,12 @@ class Format(Generic[Found]):
 FORMATS = {
     "json": Format("a JSON report", data.as_json, rb'\{\s*("verdict": "\w+",\s*)?"passed": (true|false)'),
     "junit": Format("a JUnit report", data.as_junit, rb'<\?xml.*?<testcase classname="voxgate\.'),
-    "markdown": Format("a Markdown report", text.markdown, rb"### (PASS|FAIL|INCONCLUSIVE|ERROR)[^\n]*\n\nChecked "),
+    "markdown": Format(
+        "an unedited Markdown report",
+        text.markdown,
+        rb"### (PASS|FAIL|INCONCLUSIVE|ERROR)[^\n]*\n\nChecked ",
+        is_sealed=True,
+    ),
     "html": Format("an HTML report", page.as_html, rb"<!doctype html>.*?<title>voxgate: "),
 }
 
@@ -57,6 +64,17 @@ class ReportFiles(Generic[Found]):
         claim([output for output, _ in self._outputs], inputs)
 
     def write(self, report: Found, streams_too: bool = True) -> None:
-        for output, content in self._outputs:
-            if streams_too or output.path.is_file() or not output.path.exists():
-                output.write(content(report))
+        with ExitStack() as writes:  # so that one which is refused does not cost the others
+            for output, content in reversed(self._outputs):
+                if streams_too or output.path.is_file() or not output.path.exists():
+                    writes.callback(output.write, content(report))
+
+    @contextmanager
+    def running(self, unfinished: Callable[[str], Found]) -> Iterator[None]:
+        """A run that fails or is killed within the block leaves no earlier result. `unfinished` takes the reason."""
+        self.write(unfinished("The run did not finish."), streams_too=False)
+        try:
+            yield
+        except Exception as error:
+            self.write(unfinished(could_not_run(error)))
+            raise

@@ -14,7 +14,7 @@ from voxgate.files.inspection import inspect as inspect
 from voxgate.files.model_files import ModelFiles
 from voxgate.fixtures import build as fixtures
 from voxgate.fixtures.shapes import SHAPES
-from voxgate.support import hub
+from voxgate.support import disks, downloads, hub
 from voxgate.support.hub import Need
 from voxgate.support.settings import Settings
 from voxgate.support.terminal import log
@@ -55,6 +55,17 @@ def plan_for(checkpoint: Checkpoint, build: Build) -> Plan:
     return Plan.make(build.labelled(checkpoint), build.type, build.type_for, build.layout_for(checkpoint.hp.family))
 
 
+def open_for_writing(source: str | Path, build: Build, files: Sequence[Build], output: str | Path | None) -> Checkpoint:
+    """Open a checkpoint. Its weights are downloaded only if there is room for them and for the `files` in `output`."""
+    checkpoint = open_checkpoint(source, build, Need.HEADERS)
+    if checkpoint.missing_bytes is None:
+        return checkpoint
+    plans = [plan_for(checkpoint, one) for one in files]
+    sizes = {path: file.size for planned in plans for path, file in planned.by_path(output).items()}
+    disks.require_room([downloads.room_for(checkpoint.missing_bytes), *writer.room_for(sizes)])
+    return open_checkpoint(source, build)
+
+
 def plan(source: str | Path, build: Build | None = None) -> Plan:
     """What `convert` would write, with its exact size. No weights are downloaded."""
     return plan_for(open_checkpoint(source, build, Need.HEADERS), build or Build())
@@ -69,8 +80,9 @@ def convert_all(
 ) -> list[Path]:
     """Like `convert`, in each of `types` from one reading of the source. Each mmproj's path follows its model's."""
     build = build or Build()
-    checkpoint = open_checkpoint(source, build)
-    every_plan = (plan_for(checkpoint, replace(build, type=kind)) for kind in types or [build.type])
+    builds = [replace(build, type=kind) for kind in types or [build.type]]
+    checkpoint = open_for_writing(source, build, builds, output)
+    every_plan = (plan_for(checkpoint, one) for one in builds)
     plans = list({planned.file_name: planned for planned in every_plan}.values())
     if len({path for planned in plans for path in planned.by_path(output)}) < len(plans) * len(plans[0].files):
         raise VoxgateError(f"Several types cannot go to the one file {output}. Give -o a folder, as in {output}/.")

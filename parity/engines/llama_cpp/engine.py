@@ -1,7 +1,6 @@
 """Starts llama.cpp's child, and says what the judge must know of its dump."""
 
 import signal
-import subprocess
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,12 +22,12 @@ from voxgate.support import cache
 _LINES_SHOWN = 3
 
 
-def _failure(done: subprocess.CompletedProcess[str]) -> str:
+def _failure(status: int, errors: list[str]) -> str:
     """The child prints only errors, and the first is the cause."""
-    lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+    lines = [line.strip() for line in errors]
     shown = list(dict.fromkeys([*lines[: _LINES_SHOWN - 1], *lines[-1:]]))
-    if done.returncode < 0:
-        shown.insert(0, f"It was killed by signal {-done.returncode} ({signal.strsignal(-done.returncode)})")
+    if status < 0:
+        shown.insert(0, f"It was killed by signal {-status} ({signal.strsignal(-status)})")
     return " ".join(line.rstrip(".") + "." for line in shown)
 
 
@@ -36,11 +35,15 @@ class LlamaCpp(Transcriber):
     layout = LlamaCppLayout.name
 
     def __init__(self, folder: Path | None, flash_attention: bool) -> None:
-        self._folder, self._flash_attention = find_build(folder).library.parent, flash_attention
+        self._build, self._flash_attention = find_build(folder), flash_attention
+        self._folder = self._build.library.parent
 
     @cached_property
     def identity(self) -> str:
-        found = (path for name in ("mtmd", "llama", "ggml") for path in self._folder.glob(f"lib{name}*"))
+        folders = {self._folder, self._build.ggml, self._build.backends}
+        found = (
+            path for name in ("mtmd", "llama", "ggml") for folder in folders for path in folder.glob(f"lib{name}*")
+        )
         return cache.digest(cache.digest_files(sorted({path.resolve() for path in found})), self._flash_attention)
 
     def _run_child(self, job: Job, folder: Path, gates: list[str], most_tokens: int) -> Request:
@@ -62,9 +65,9 @@ class LlamaCpp(Transcriber):
             threads=torch.get_num_threads(),
             flash_attention=self._flash_attention,
         )
-        done = run_worker(f"{__package__}.worker", asdict(orders), {"GGML_NO_BACKTRACE": "1"})
-        if done.returncode:
-            raise VoxgateError(f"The llama.cpp in {self._folder} could not run {job.gguf}. {_failure(done)}")
+        status, errors = run_worker(f"{__package__}.worker", asdict(orders), {"GGML_NO_BACKTRACE": "1"})
+        if status:
+            raise VoxgateError(f"The llama.cpp in {self._folder} could not run {job.gguf}. {_failure(status, errors)}")
         return request
 
     def run(self, job: Job, folder: Path) -> Candidate:

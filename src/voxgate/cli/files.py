@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from voxgate.cli.command import Command
 from voxgate.cli.options import PATH, TYPES_HELP, build_options, label_options, mmproj_option, say, source_options
-from voxgate.support.terminal import write
+from voxgate.errors import VoxgateError, could_not_run
+from voxgate.support.terminal import log, write
 
 if TYPE_CHECKING:
     from voxgate.convert.plan import Plan
@@ -24,7 +26,7 @@ def _show_plan(plan: "Plan", output: str | None) -> None:
         say(f"{path}: {len(file.tensors)} tensors, {file.size} bytes ({file.size / 1e9:.2f} GB)")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source")
 @click.option("-o", "--output", metavar="FILE", help="A file or a folder.  [default: <Model-Name>-<TYPE>.gguf]")
 @click.option("--type", "types", multiple=True, default=["auto"], metavar="TYPE", help=f"{TYPES_HELP} Repeatable.")
@@ -60,7 +62,7 @@ def _show_verification(gguf: Path, source: str | None, result: "Verification") -
         say("Another tool wrote it, with no digests, so only --source can prove its values.")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("ggufs", metavar="GGUF...", type=PATH, nargs=-1, required=True)
 @mmproj_option
 @click.option("--source", metavar="SOURCE", help="Also compare every tensor, key and token with this checkpoint.")
@@ -68,16 +70,23 @@ def _show_verification(gguf: Path, source: str | None, result: "Verification") -
 def verify(ggufs: tuple[Path, ...], mmproj: Path | None, source: str | None, **build: Any) -> int:
     """Check GGUF files against the catalog and their own digests."""
     from voxgate import api
-    from voxgate.files.model_files import main_files
+    from voxgate.convert.verify import verify_files
+    from voxgate.files.model_files import ModelFiles, main_files
 
     if not source and any(build.values()):
         raise click.UsageError("--lora and --base need --source.")
-    passed = True
+    checkpoint = api.open_checkpoint(source, api.Build(**build)) if source else None
+    status = 0
     for gguf in main_files(ggufs, mmproj):
-        result = api.verify(gguf, source, api.Build(**build), mmproj)
+        try:
+            result = verify_files(ModelFiles.open(gguf, mmproj), checkpoint)
+        except (VoxgateError, OSError) as error:
+            log.error("Error: %s", could_not_run(error))
+            status = 2
+            continue
         _show_verification(gguf, source, result)
-        passed &= result.passed
-    return 0 if passed else 1
+        status = max(status, 0 if result.passed else 1)
+    return status
 
 
 def _show_file(found: dict[str, Any]) -> None:
@@ -87,7 +96,7 @@ def _show_file(found: dict[str, Any]) -> None:
         say(f"{key:<56} {', '.join(map(str, value)) if isinstance(value, list) else value}")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("gguf", type=PATH)
 @mmproj_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every tensor.")
@@ -105,7 +114,7 @@ def inspect(gguf: Path, mmproj: Path | None, as_json: bool) -> None:
         _show_file(found["mmproj"])
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("name")
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Of the random weights.")

@@ -12,7 +12,7 @@ import click
 from voxgate import __version__
 from voxgate.cli import compare, files, parity, transcribe
 from voxgate.errors import could_not_run
-from voxgate.support.process import tune
+from voxgate.support.process import require_supported_system, tune
 from voxgate.support.terminal import log, one_line, write
 
 
@@ -51,6 +51,13 @@ def _message(error: Exception) -> str:
     return could_not_run(error)
 
 
+def _exit_on_signals() -> None:
+    """So that partial files are cleared. A signal that is ignored, as under nohup, stays ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
 def main(arguments: list[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # a legacy code page cannot hold every transcript
@@ -58,8 +65,9 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     log.setLevel(logging.INFO)
     log.propagate = False
     tune()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that partial files are cleared
     try:
+        require_supported_system()
+        _exit_on_signals()
         status = voxgate.main(arguments, "voxgate", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from voxgate.cli.command import Command
 from voxgate.cli.options import (
     PATH,
     TYPES_HELP,
@@ -18,11 +19,10 @@ from voxgate.cli.options import (
     source_options,
     take,
 )
-from voxgate.errors import could_not_run
 from voxgate.request import Request
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source")
 @click.option("--gguf", type=PATH, metavar="FILE", help="Check this file, and do not convert one.")
 @mmproj_option
@@ -78,19 +78,16 @@ def check(verbose: bool, **given: Any) -> int:
     from voxgate.parity.report.files import FORMATS, ReportFiles
 
     files = ReportFiles(FORMATS, paths, options.inputs())
-    # Fail before the long run, and leave no earlier verdict behind if it is killed.
-    files.write(replace(options.report(), error="The check did not finish."), streams_too=False)
-    try:
+    with files.running(lambda reason: replace(options.report(), error=reason)):
         report = check(options)
-    except Exception as error:
-        files.write(replace(options.report(), error=could_not_run(error)))
-        raise
-    files.write(report)
-    text.show(report, verbose)
+    try:
+        files.write(report)
+    finally:
+        text.show(report, verbose)
     return 0 if report.passed else 1
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source")
 @click.argument("audio", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR")
@@ -106,7 +103,7 @@ def reference(source: str, audio: Path, output: Path, inner: tuple[str, ...], **
     say(output)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("folder", metavar="DIR", type=PATH)
 def kit(folder: Path) -> None:
     """Write a C header and a Python module, with which a port dumps its gates."""

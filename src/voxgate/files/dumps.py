@@ -44,10 +44,13 @@ class Dump:
         except (OSError, VoxgateError):
             return {}
 
+    def writer(self, gate: str) -> str | None:
+        """The `source.kind` in the gate's sidecar."""
+        source = self.sidecar(gate).get("source")
+        return str(source.get("kind")) if isinstance(source, dict) else None
+
     def writers(self) -> set[str]:
-        """The `source.kind` of every sidecar."""
-        sources = (self.sidecar(gate).get("source") for gate in self.names)
-        return {str(source.get("kind")) for source in sources if isinstance(source, dict)}
+        return set(filter(None, map(self.writer, self.names)))
 
     def require_known_format(self) -> None:
         for gate in sorted(self.names):

@@ -74,6 +74,11 @@ def decode(packed: np.ndarray, kind: TensorType) -> np.ndarray:
     return values
 
 
+def all_zero(values: np.ndarray) -> bool:
+    """The first few values nearly always settle it."""
+    return not (values.flat[:64].any() or values.any())
+
+
 def all_finite(values: np.ndarray) -> bool:
     """Like `np.isfinite(values).all()`, but at memory speed for 16-bit floats too."""
     signed, unsigned = (values.view(f"{kind}{values.itemsize}") for kind in "iu")

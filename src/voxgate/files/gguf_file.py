@@ -95,6 +95,17 @@ class _Cursor:
         return Strings(self.take(end - self.at), count, self.byte_order)
 
 
+def stored_keys(header: bytes) -> dict[str, bytes]:
+    """The bytes of each key's type and value, from a little-endian header that is known to parse."""
+    cursor, keys = _Cursor(header, "<"), {}
+    (count,) = cursor.unpack("16xQ")
+    for _ in range(count):
+        key, start = cursor.string(), cursor.at
+        cursor.value(*cursor.unpack("I"))
+        keys[key] = header[start : cursor.at]
+    return keys
+
+
 def _tensor_type(code: int) -> ggml.TensorType:
     """One that is newer than the `gguf` package has no known size."""
     return _TYPES.get(code) or ggml.TensorType(f"type {code}", code, 1, 0)
@@ -105,6 +116,8 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, path.stat().st_size
+        if not path.is_file():  # to open a named pipe would wait for good
+            raise VoxgateError(f"{path} is not a plain file. Give the path of a GGUF file.")
         self.keys: dict[str, Any] = {}
         self.key_types: dict[str, int] = {}
         self.tensors: dict[str, TensorInfo] = {}
@@ -156,6 +169,10 @@ class GgufFile:
         if len(self.keys) != key_count or len(self.tensors) != tensor_count:
             raise self._damaged("a key or a tensor is listed twice")
         return aligned(cursor.at, alignment)
+
+    def header(self) -> bytes:
+        with self.path.open("rb") as file:
+            return file.read(min(self.data_start, MAX_HEADER_BYTES))
 
     def packed(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The stored bytes of some rows. They are read, not mapped, so they leave memory with the array."""

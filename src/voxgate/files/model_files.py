@@ -1,6 +1,8 @@
 """A model's file, or its two files, in any layout, seen under the catalog's names."""
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +103,10 @@ class ModelFiles:
         return self.files[Holder.MMPROJ].path if Holder.MMPROJ in self.files else None
 
     @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files.values()]
+
+    @property
     def name(self) -> str:
         return " with ".join(file.path.name for file in self.files.values())
 
@@ -145,10 +151,15 @@ class ModelFiles:
             )
 
 
+def _mmproj_of(path: Path, mmproj: Path | None) -> Path | None:
+    with suppress(VoxgateError, OSError):  # whoever opens the file next says what is wrong with it
+        return ModelFiles.open(path, mmproj).mmproj if is_text_model(GgufFile(path)) else None
+    return None
+
+
 def main_files(paths: Sequence[Path], mmproj: Path | None = None) -> list[Path]:
     """Without the mmprojs that belong to the others, since `*.gguf` names those too."""
     if len(paths) == 1:
         return list(paths)
-    texts = [path for path in paths if is_text_model(GgufFile(path))]
-    halves = [ModelFiles.open(path, mmproj).files[Holder.MMPROJ].path for path in texts]
-    return [path for path in dict.fromkeys(paths) if not any(map(path.samefile, halves))]
+    halves = [half for path in paths if (half := _mmproj_of(path, mmproj))]
+    return [path for path in dict.fromkeys(paths) if not (os.path.exists(path) and any(map(path.samefile, halves)))]

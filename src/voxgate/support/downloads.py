@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +9,11 @@ from pathlib import Path
 
 from voxgate.errors import VoxgateError
 from voxgate.support import cache
+from voxgate.support.disks import Room, require_room
 
 HEADER_ONLY = {"voxgate": "header only"}  # the metadata of a safetensors file that was fetched without its data
 _PATIENCE = 20  # seconds, after which a silent hub counts as out of reach
-_OTHER_DISK = "Make room, or point HF_HOME at another disk."
+_OTHER_DISK = "point HF_HOME at another disk"
 # By name, since the client's HTTP library differs from version to version.
 _CONNECTION_ERRORS = {"ConnectionError", "NetworkError", "TimeoutException"}
 
@@ -42,7 +42,7 @@ def _why(error: Exception, repo: str) -> str:
         if status := getattr(getattr(cause, "response", None), "status_code", None):
             return _refusal(status, repo)
         if "No space left" in str(cause) or "quota exceeded" in str(cause):  # the Xet client raises no OSError
-            return f"the disk is full. {_OTHER_DISK}"
+            return f"the disk is full. Make room, or {_OTHER_DISK}."
         if "proxy" in f"{type(cause).__name__} {cause}".lower():
             return f"the proxy cannot be used ({str(cause).rstrip('.')}). See ALL_PROXY and HTTPS_PROXY."
         if isinstance(cause, ssl.SSLError):
@@ -83,22 +83,25 @@ def snapshot(repo: str, revision: str) -> Path:
     return home / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
 
 
-def _require_room(repo: str, needed: int) -> None:
-    disk = next(path for path in (_hub_cache(), *_hub_cache().parents) if path.exists())
-    if (free := shutil.disk_usage(disk).free) < needed:
-        sizes = f"it needs {needed / 1e9:.2f} GB in {_hub_cache()}, and {free / 1e9:.2f} GB are free"
-        raise VoxgateError(f"Cannot fetch {repo}: {sizes}. {_OTHER_DISK}")
+def room_for(size: int) -> Room:
+    return Room(_hub_cache(), size, "the download", _OTHER_DISK)
+
+
+def missing_bytes(repo: str, names: list[str], revision: str | None) -> int:
+    """The size of those of these files that the hub's cache lacks."""
+    from huggingface_hub import hf_hub_download
+
+    with suppress(VoxgateError), _fetching(repo):  # the download itself gives the cause, or uses the cache
+        files = [hf_hub_download(repo, name, revision=revision, dry_run=True) for name in names]
+        return sum(file.file_size or 0 for file in files if file.will_download)
+    return 0
 
 
 def download(repo: str, names: list[str], revision: str | None = None) -> Path:
     """The folder that holds these files: from the hub, or from its cache when offline."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    needed = 0
-    with suppress(VoxgateError), _fetching(repo):  # the download itself gives the cause, or uses the cache
-        files = [hf_hub_download(repo, name, revision=revision, dry_run=True) for name in names]
-        needed = sum(file.file_size or 0 for file in files if file.will_download)
-    _require_room(repo, needed)
+    require_room([room_for(missing_bytes(repo, names, revision))])
     with _fetching(repo):
         return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
 
@@ -107,12 +110,12 @@ def _header(repo: str, commit: str, name: str) -> bytes:
     from huggingface_hub import parse_safetensors_file_metadata
 
     with _fetching(repo):
-        tensors = parse_safetensors_file_metadata(repo, name, revision=commit).tensors
+        parsed = parse_safetensors_file_metadata(repo, name, revision=commit)
     described = {
         name: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
-        for name, tensor in tensors.items()
+        for name, tensor in parsed.tensors.items()
     }
-    text = json.dumps({"__metadata__": HEADER_ONLY, **described}).encode()
+    text = json.dumps({"__metadata__": parsed.metadata | HEADER_ONLY, **described}).encode()
     return len(text).to_bytes(8, "little") + text
 
 

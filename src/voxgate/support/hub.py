@@ -50,6 +50,7 @@ class Source:
     repo: str | None = None
     revision: str | None = None
     native: bool = False  # read Mistral's own layout, whatever else is there
+    missing_bytes: int | None = None  # still to be downloaded, if the folder holds only the headers of the weights
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,9 @@ def _from_hub(repo: str, revision: str, need: Need) -> Source:
     folder = downloads.snapshot(repo, commit)
     wanted = _matching(files, _SETTINGS) if need is Need.SETTINGS else _wanted(files, folder)
     if need is Need.HEADERS and not _has_weights(folder):
-        return Source(downloads.headers(repo, commit, wanted), repo.partition("/")[2], repo, commit)
+        headers = downloads.headers(repo, commit, wanted)
+        missing = downloads.missing_bytes(repo, wanted, commit)
+        return Source(headers, repo.partition("/")[2], repo, commit, missing_bytes=missing)
     if need is Need.WEIGHTS and not _has_weights(folder) and (other := _other_revision(repo, folder)):
         log.warning("Fetching %s at %s. %s", repo, commit, other)
     return _cached(repo, downloads.download(repo, wanted, revision))

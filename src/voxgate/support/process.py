@@ -4,6 +4,14 @@ import atexit
 import ctypes
 import gc
 import platform
+import sys
+
+from voxgate.errors import VoxgateError
+
+
+def require_supported_system() -> None:
+    if sys.platform == "win32":
+        raise VoxgateError("voxgate runs on Linux and macOS. On Windows, install it inside WSL.")
 
 
 def tune() -> None:
