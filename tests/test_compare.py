@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import logging
 import os
+import pkgutil
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +19,16 @@ import numpy as np
 import peft
 import pytest
 import torch
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
-from tests.helpers import LONG, SHORT, EditedGguf, checked, gguf, hf_inputs, hf_model, model, wav
+from tests.helpers import LONG, SHORT, EditedGguf, awkward_folder, checked, gguf, hf_inputs, hf_model, model, wav
 from voxgate import api, runtime
 from voxgate.audio import load_audio
+from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import clip_text
 from voxgate.model.catalog import catalog
-from voxgate.parity.quality import rates, store, tasks, views
+from voxgate.parity.quality import rates, running, store, tasks, views
 from voxgate.parity.quality.compare import compare
+from voxgate.parity.quality.normalising import AGAINST_SOURCE, against_references, characters
 from voxgate.parity.quality.options import CompareOptions
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.parity.reference.weights import short_name
@@ -84,7 +88,7 @@ def test_a_fine_tune_that_q4_0_undoes(light_lora, cli):
     (old, new), *_ = (run for run in undone["worst_clips"][0]["runs"] if run[0] != run[1])
     assert (old[:4], new[:4]) == ("view", "gate") and f"turns {old!r} to {new!r}" in result.out
     assert f"<del>{old}</del> <ins>{new}</ins>" in Path("r.html").read_text(encoding="utf-8")
-    assert "too little audio to tell" in result.out and "Whisper's basic normaliser" in result.out
+    assert "too little audio to tell" in result.out and "voxgate's normaliser" in result.out
     shipped = api.convert(light_lora, ".", api.Build("q4_0"))
     assert (
         f"{shipped.stat().st_size} | `{hashlib.sha256(shipped.read_bytes()).hexdigest()}`" in Path("r.md").read_text()
@@ -92,10 +96,8 @@ def test_a_fine_tune_that_q4_0_undoes(light_lora, cli):
     assert cli("compare", light_lora, shipped, "--audio", SHORT, *reports).status == 0
     assert json.loads(Path("r.json").read_text())["recommended"] is None
     of_the_base = gguf("speaking-2507", "q8_0")
-    assert (
-        "is not a conversion of my-lora"
-        in cli("compare", light_lora, of_the_base, "--audio", SHORT, "--max-wer", 1, *reports).out
-    )
+    result = cli("compare", light_lora, of_the_base, "--audio", SHORT, "--max-wer", 1, *reports)
+    assert result.status == 1 and "is not a conversion of my-lora" in result.out
     assert json.loads(Path("r.json").read_text())["recommended"] is None
     Path("r.md").write_text(Path("r.md").read_text().replace("**", "My own words: **", 1))
     cli("compare", light_lora, shipped, "--audio", SHORT, *reports).refused("r.md exists and is not an unedited")
@@ -134,33 +136,29 @@ def test_the_figures_equal_those_from_plain_transformers(name, most, tmp_path):
     }
     for key, weight in rounded.named_parameters():
         weight.data = torch.from_numpy(by_hf_name[short_name(key)])
-    spell, normalise, texts, divergences, same = (
-        Prompter(folder / "tekken.json").text,
-        BasicTextNormalizer(),
-        [],
-        [],
-        [],
-    )
+    spell, texts, divergences, same = Prompter(folder / "tekken.json").text, [], [], []
     for path in sorted(clips.iterdir()):
         samples = load_audio(path)
         tokens, own = (greedy(hf, folder, samples, most) for hf in (source, rounded))
-        texts.append([" ".join(normalise(spell(ids)).split()) for ids in (tokens, own)])
+        texts.append([spell(ids) for ids in (tokens, own)])
         p, q = (hf_logits(hf, folder, samples, tokens).double().log_softmax(1) for hf in (source, rounded))
         divergences += (p.exp() * (p - q)).sum(1).tolist()
         same += (p.argmax(1) == q.argmax(1)).tolist()
         path.with_suffix(".txt").write_text(f"Not {spell(tokens)}", encoding="utf-8")
-    truths = [" ".join(normalise(path.read_text(encoding="utf-8")).split()) for path in sorted(clips.glob("*.txt"))]
+    truths = [path.read_text(encoding="utf-8") for path in sorted(clips.glob("*.txt"))]
 
-    def rate(pairs, split):
+    def rate(pairs, split, normaliser=AGAINST_SOURCE):
+        pairs = [normaliser.apply(*pair) for pair in pairs]
         return sum(edits(split(a), split(b)) for a, b in pairs) / sum(len(split(a)) for a, _ in pairs)
 
     (found,) = compare(CompareOptions(folder, [clips], [file], request=Request(max_tokens=most))).files
     assert found.wer > 0 and (found.wer, found.cer, found.top1) == (
         rate(texts, str.split),
-        rate(texts, list),
+        rate(texts, characters),
         np.mean(same),
     )
-    assert found.reference_wer == rate([(truth, own) for truth, (_, own) in zip(truths, texts, strict=True)], str.split)
+    referenced = [(truth, own) for truth, (_, own) in zip(truths, texts, strict=True)]
+    assert found.reference_wer == rate(referenced, str.split, against_references(Request()))
     assert (found.kl_mean, found.kl_p99) == pytest.approx(
         (np.mean(divergences), np.quantile(divergences, 0.99)), rel=1e-3
     )
@@ -270,8 +268,8 @@ def test_a_killed_run_redoes_only_the_unfinished_clips(whole_run, tmp_path, monk
     run.kill()
     assert run.wait() == -signal.SIGKILL
     kept = results_kept()
-    heard, load = [], tasks.load_audio
-    monkeypatch.setattr(tasks, "load_audio", lambda *arguments: heard.append(1) or load(*arguments))
+    heard, run_here = [], running.run_here
+    monkeypatch.setattr(running, "run_here", lambda *arguments: heard.append(1) or run_here(*arguments))
     assert views.as_json(compare(options)) == report
     assert len(heard) == 36 - kept > 0
 
@@ -294,3 +292,139 @@ def test_a_cluster_gives_the_same_report_though_a_worker_is_killed(whole_run, tm
         monkeypatch.setattr("voxgate.runtime.load", None)  # nothing may run here
         assert views.as_json(compare(replace(options, scheduler=cluster.scheduler_address))) == report
     assert len(kept) == 36
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    models = model("speaking-2507"), gguf("speaking-2507", "q8_0"), gguf("speaking-2507", "q4_0")
+    monkeypatch.setenv("VOXGATE_CACHE", str(tmp_path / "cache"))
+    return models
+
+
+def report_of(cli, *arguments):
+    result = cli("compare", *arguments, "--json", "r.json")
+    return result.status, json.loads(Path("r.json").read_text())
+
+
+@pytest.mark.parametrize("moment", ["voxgate.runtime.load", "voxgate.parity.quality.models.identities"])
+def test_a_file_that_is_replaced_midway_leaves_nothing_wrong_in_the_cache(moment, own_cache, cli, monkeypatch):
+    source, first, second = own_cache
+    shutil.copy(first, "m.gguf")
+    original = pkgutil.resolve_name(moment)
+
+    def replacing_first(*arguments):
+        if "m.gguf" in str(arguments):
+            Path(shutil.copy(second, "new")).replace("m.gguf")
+        return original(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(moment, replacing_first)
+        cli("compare", source, "m.gguf", "--audio", SHORT).refused("m.gguf changed while")
+    _, found = report_of(cli, source, first, second, "--audio", SHORT)
+    finer, coarser = found["files"]
+    assert finer["sha256"] == hashlib.sha256(first.read_bytes()).hexdigest() and finer["kl_mean"] < coarser["kl_mean"]
+
+
+def test_a_damaged_file_fails_and_an_unfinished_run_leaves_no_result(cli, monkeypatch):
+    right = model("speaking-2507"), gguf("speaking-2507"), "--audio", SHORT, "--markdown", "r.md", "--html", "r.html"
+    Path("damaged.gguf").write_bytes(gguf("speaking-2507").read_bytes()[:-64] + bytes(64))
+    status, found = report_of(cli, right[0], "damaged.gguf", *right[2:])
+    assert (status, found["passed"], found["files"][0]["passed"], found["recommended"]) == (1, False, False, None)
+    assert report_of(cli, *right)[1]["passed"]
+    status, found = report_of(cli, "no such model", *right[1:])
+    assert (status, found["passed"], found["recommended"]) == (2, False, None) and "no such model" in found["error"]
+    assert "Recommended" not in Path("r.md").read_text() + Path("r.html").read_text()
+    assert report_of(cli, *right)[1]["passed"]
+    monkeypatch.setattr("voxgate.parity.quality.compare.compare", lambda _: sys.exit(143))
+    assert not report_of(cli, *right)[1]["passed"]
+
+
+def test_a_manifest_cuts_its_segments(cli):
+    speech, pause = load_audio(SHORT), np.zeros(32000, np.float32)
+    wav("talk.wav", np.concatenate([pause, speech, pause, speech, pause]))
+    wav("whole.wav", speech)
+    length = len(speech) / 16000
+    spans = [("talk.wav", 2), ("talk.wav", 4 + length), ("talk.wav", 99)]
+    lines = [{"audio_filepath": name, "offset": offset, "duration": length} for name, offset in spans]
+    lines.append({"audio_filepath": "whole.wav", "duration": int(length)})
+    Path("m.json").write_text("\n".join(json.dumps(line | {"text": clip_text("short")}) for line in lines))
+    audio = "--audio", "talk.wav", "whole.wav", "--references", "m.json"
+    _, found = report_of(cli, model("speaking-2602"), gguf("speaking-2602"), *audio)
+    assert (found["clips"], found["segments"], found["reference_wer"]) == (3, 2, 0)
+    assert found["seconds"] == pytest.approx(3 * length)
+    assert found["unheard"] == ["talk.wav at 99 s: its offset is past the end of the recording, at 13.89 s"]
+
+
+def test_voxgates_own_transcripts_are_no_references_until_someone_corrects_them(cli):
+    arguments = model("speaking-2507"), gguf("speaking-2507"), "--audio", excerpts(Path("clips"), 2)
+    assert cli("transcribe", gguf("speaking-2507"), "clips", "--output-dir", "clips").status == 0
+    _, found = report_of(cli, *arguments)
+    assert (found["reference_wer"], found["generated_references"]) == (None, ["0.txt", "1.txt"])
+    Path("clips/1.txt").write_text("What was really said")
+    _, found = report_of(cli, *arguments)
+    assert (found["reference_files"], found["clips_without_reference"]) == (["1.txt"], ["0.wav"])
+
+
+def test_every_recording_that_is_lost_or_damaged_is_in_the_report(cli, tmp_path):
+    clips = awkward_folder(tmp_path)
+    for n in range(5):
+        (clips / f"empty{n}.wav").touch()
+    (clips / "cut.wav").write_bytes(SHORT.read_bytes()[:50_000])
+    for _ in ("cold", "warm"):
+        status, found = report_of(cli, model("speaking-2602"), gguf("speaking-2602"), "--audio", clips)
+        assert (status, found["clips"]) == (2, 4)
+        lost = [reason.partition(":")[0] for reason in found["unheard"]]
+        assert lost == ["dangling.wav", *(f"empty{n}.wav" for n in range(5)), "pipe.wav"]
+        assert "cut short" in found["warnings"]["cut.wav"][0] and any("cut.wav: The audio" in n for n in found["notes"])
+
+
+def test_a_card_states_the_request_and_holds_no_path_and_no_transcript(cli, tmp_path):
+    for folder in (tmp_path / "x", tmp_path / "y"):
+        (excerpts(folder, 1) / "broken.wav").write_text("?")
+        shutil.copy(gguf("2507", "q4_0"), folder / "m.gguf")
+    Path("x/metadata.csv").write_text(f"file,text\n0.wav,secret\n{tmp_path}/gone/7.wav,secret")
+    files, audio = (tmp_path / "x/m.gguf", tmp_path / "y/m.gguf"), ("--audio", tmp_path / "x", tmp_path / "y")
+    _, found = report_of(cli, model("2507"), *files, *audio, "--max-tokens", 24, "--markdown", "r.md")
+    card = Path("r.md").read_text().replace("\\", "")
+    assert "x/m.gguf" in card and "y/0.wav" in card and "with --max-tokens 24" in card and tmp_path.name not in card
+    said = [words for run in found["files"][0]["worst_clips"][0]["runs"] if run[0] != run[1] for words in run if words]
+    assert said and not any(repr(words[:40]) in card for words in said) and "secret" not in card
+    out = cli("compare", model("2507"), gguf("2507"), "--audio", SHORT, "--max-tokens", 1).out
+    assert "changes no word as far as --max-tokens let it be compared" in out
+
+
+class Chore:
+    """A task that needs no model. With `kills`, it ends whichever process runs it."""
+
+    inputs = ()
+
+    def __init__(self, key, kills=False):
+        self.key, self.kills = key, kills
+
+    def run(self):
+        return os._exit(1) if self.kills else self.key
+
+
+@pytest.fixture
+def cluster():
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"allowed_failures": 0}}
+    with LocalCluster(n_workers=0, threads_per_worker=1, silence_logs=logging.CRITICAL, **options) as cluster:
+        yield cluster
+
+
+def test_a_cluster_says_that_it_waits_and_leaves_out_only_the_task_that_kills(cluster, monkeypatch):
+    said = []
+    monkeypatch.setattr(running.log, "warning", lambda text, *_: said.append(text) or cluster.scale(1))
+    with running.runner(cluster.scheduler_address) as run:
+        results = {task.key: result for task, result in run([(Chore("a", kills=True),), (Chore("b"),), (Chore("c"),)])}
+    assert said[0].startswith("Waiting for a worker")
+    assert (results["b"], results["c"]) == ("b", "c") and isinstance(results["a"], tasks.Unheard)
+
+
+def test_a_scheduler_that_is_gone_gets_one_message(cluster, monkeypatch):
+    monkeypatch.setattr(running, "_PATIENCE", 1)
+    threading.Timer(1.5, cluster.close).start()
+    with pytest.raises(VoxgateError, match=r"is gone.* to resume"), running.runner(cluster.scheduler_address) as run:
+        list(run([(Chore("a"),)]))

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import transcribe_cpp
 
-from tests.helpers import LONG, SHORT, copy_model, gguf, model, tensor_bytes
+from tests.helpers import LONG, SHORT, awkward_folder, copy_model, excerpt, gguf, model, tensor_bytes
 from voxgate import api
 from voxgate.audio import load_audio
+from voxgate.cli import transcripts
 from voxgate.convert.checkpoint import tensors
 from voxgate.convert.checkpoint.card import Card, read_card
 from voxgate.fixtures.probes import clip_text
@@ -110,3 +111,48 @@ def test_a_folder_of_recordings(cli):
     assert Path("out/day 2/b.txt").read_text(encoding="utf-8") == clip_text("long") + "\n"
     shutil.copy(SHORT, "talks/a.flac")
     cli(*start, "--output-dir", "new").refused("would both go to new/a.txt")
+
+
+def test_two_licences_both_apply_and_languages_get_their_short_codes(tmp_path):
+    card = "---\nlicense: [mit, cc-by-nc-4.0]\nlanguage: [deu, ger, nob, cmn_Hans_CN, yue]\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    assert read_card([tmp_path]) == Card("mit AND cc-by-nc-4.0", languages=("de", "nb", "zh", "yue"))
+
+
+def test_nothing_in_a_folder_is_dropped_in_silence_or_stops_the_rest(cli, tmp_path, monkeypatch):
+    (awkward_folder(tmp_path) / "locked").mkdir()
+    listed = Path.iterdir
+
+    def refusing(folder):  # as root, permissions would refuse nothing
+        if folder.name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return listed(folder)
+
+    monkeypatch.setattr(Path, "iterdir", refusing)
+    start = "transcribe", gguf("speaking-2602"), "clips", "n" * 300, "--output-dir", "out"
+    result = cli(*start)
+    assert (result.status, result.out.split()) == (2, ["out/a.txt", f"out/{'n' * 251}.txt", "out/linked/b.txt"])
+    named = [line.split(": ")[1] for line in result.err.splitlines() if line.startswith("Error")]
+    assert named == ["clips/dangling.wav", "clips/pipe.wav", "clips/locked", "n" * 300]
+    result = cli(*start, "--format", "json")  # whose suffix makes one name too long
+    assert result.out.split() == ["out/a.json", "out/linked/b.json"] and "too long" in result.err
+
+
+def test_only_a_recordings_own_transcript_counts_as_done(cli):
+    for folder, seconds in (("monday", 1), ("tuesday", 2), ("moved", 1)):
+        Path(folder).mkdir()
+        shutil.copy(excerpt(seconds), f"{folder}/talk.wav")
+    options = "--output-dir", "out", "--skip-existing"
+    assert cli("transcribe", gguf("speaking-2602"), "monday", *options).out == "out/talk.txt\n"
+    Path("out/talk.txt").write_text("corrected")
+    cli("transcribe", gguf("speaking-2602"), "tuesday", *options).refused("out/talk.txt was made from another")
+    result = cli("transcribe", gguf("speaking-2602"), "moved", *options)
+    assert (result.status, result.out, Path("out/talk.txt").read_text()) == (0, "", "corrected")
+
+
+def test_a_file_that_appears_in_the_output_folder_is_kept(cli, monkeypatch):
+    Path("out").mkdir()
+    monkeypatch.setattr(transcripts, "render", lambda *_: str(Path("out/1s.txt").write_text("mine")))
+    result = cli("transcribe", gguf("speaking-2602"), excerpt(1), excerpt(2), "--output-dir", "out")
+    result.refused("out/1s.txt", "not replaced")
+    assert (result.out, Path("out/1s.txt").read_text()) == ("out/2s.txt\n", "mine")

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from voxgate.audio.folders import find_recordings
 from voxgate.errors import VoxgateError
 from voxgate.parity.quality.references import find_references
+from voxgate.parity.quality.segments import WHOLE, Segment
 from voxgate.parity.quality.tables import Line, read_lines
 
 TEXTS = {"a.wav": 'She said "yes", twice; really.', "né.wav": "Så går det."}
@@ -47,6 +48,7 @@ REFUSED = {
     "both text and Sentence": b"file,text,Sentence\na.wav,yes,no",
     "two different references": b"file,text\na.wav,yes\na.wav,no",
     "Line 2 .* not valid JSON": b'{"file": "a.wav", "text": "yes"}\n{"file": ',
+    "Line 1 .* offset and its duration in seconds": b'{"file": "a.wav", "text": "yes", "offset": "1:30"}',
     "No reference .* such as .*b.wav": b"file,text\nb.wav,yes",
 }
 
@@ -56,10 +58,15 @@ def found(folder, names, given=None):
         (folder / "clips" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "clips" / name).touch()
     recordings = find_recordings([folder / "clips"])
-    references = find_references(given, [folder / "clips"], recordings)
-    return {
-        one.name: references.texts[one.path].strip() for one in recordings if one.path in references.texts
-    }, references
+    references = find_references(given, [folder / "clips"], [one.path for one in recordings])
+    texts = {one.name: references.texts.get(one.path) for one in recordings}
+    return {name: text[WHOLE].strip() for name, text in texts.items() if text}, references
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -106,9 +113,49 @@ def test_recordings_of_one_name_get_their_own_or_none(tmp_path):
         found(tmp_path, [], table)
 
 
-@given(st.lists(st.text('ab ,;"\n\t|é', min_size=1).map(lambda text: f"x{text}x"), max_size=5), st.sampled_from(",;"))
+@given(st.lists(st.text('ab ,;"\n\t|é', min_size=1).map(lambda text: f"x{text}x"), max_size=5), st.sampled_from(",;\t"))
 def test_any_text_survives_a_spreadsheet(tmp_path_factory, texts, separator):
     rows, saved = [(f"{n}.wav", text) for n, text in enumerate(texts)], io.StringIO()
     csv.writer(saved, delimiter=separator).writerows([("file", "text"), *rows])
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes(saved.getvalue().encode("utf-8-sig"))
     assert read_lines(path) == [Line(*row) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("files", "given"),
+    [
+        ({"clips/a/metadata.csv": "file,text\n1.wav,one\n2.wav,two"}, None),
+        ({"clips/a/metadata.csv": "file,text\n1.wav,one\n2.wav,two"}, "clips/a/metadata.csv"),
+        ({"clips/a/1.txt": "one", "clips/a/2.txt": "two"}, None),
+        ({"texts/a/1.txt": "one", "texts/a/2.txt": "two"}, "texts"),
+        ({"r.csv": "file,text\na/1.wav,one\na/2.wav,two"}, "r.csv"),
+        ({"r.csv": "file,text\nc/b/1.wav,one\na/2.wav,two"}, "r.csv"),
+        ({"r.csv": "file,text\n/old/other/b/1.wav,one\n/old/clips/b/3.wav,three\n/old/a/2.wav,two"}, "r.csv"),
+    ],
+)
+def test_a_reference_whose_recording_is_missing_goes_to_no_namesake(files, given, tmp_path):
+    write(tmp_path, files)
+    assert found(tmp_path, ["a/2.wav", "b/1.wav"], given and tmp_path / given)[0] == {"a/2.wav": "two"}
+
+
+def test_a_list_may_lie_above_its_recordings_but_not_aside(tmp_path):
+    write(tmp_path, {"clips/a/metadata.csv": "file,text\n1.wav,one\n2.wav,two"})
+    assert found(tmp_path, ["a/wavs/2.wav", "b/1.wav"])[0] == {"a/wavs/2.wav": "two"}
+
+
+def test_quotes_in_a_tsv(tmp_path):
+    write(tmp_path, {"quoted.tsv": 'path\ttext\tage\tvotes\na.wav\t"one\ntwo"\t30\t2\nb.wav\tthree\t40\t1\n'})
+    assert read_lines(tmp_path / "quoted.tsv") == [Line("a.wav", "one\ntwo"), Line("b.wav", "three")]
+    write(tmp_path, {"bare.tsv": 'path\ttext\tage\na.wav\t"one\t30\nb.wav\ttwo"\t40\n'})
+    assert read_lines(tmp_path / "bare.tsv") == [Line("a.wav", '"one'), Line("b.wav", 'two"')]
+
+
+def test_a_table_gives_segments_only_with_an_offset(tmp_path):
+    write(tmp_path, {"r.csv": "file;Offset;Duration;text\na.wav;1,5;2;one\nb.wav;;0:03;two"})
+    assert [line.segment for line in read_lines(tmp_path / "r.csv")] == [Segment(1.5, 2), WHOLE]
+
+
+@pytest.mark.parametrize("other", ["speaker,age\nx,30", "id,text\n7,unrelated", b"caf\xe9"])
+def test_a_metadata_file_about_something_else_stops_nothing(other, tmp_path):
+    write(tmp_path, {"clips/metadata.csv": other, "clips/a.txt": "one"})
+    assert found(tmp_path, ["a.wav"])[0] == {"a.wav": "one"}

@@ -1,112 +1,131 @@
 """Hear every clip with the source and then with each file, and score what the cache then holds."""
 
-from collections import Counter
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from voxgate import api
-from voxgate.audio.folders import Recording, find_recordings
+from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.errors import VoxgateError
+from voxgate.files.model_files import ModelFiles
+from voxgate.parity.conversions import open_for_converting
 from voxgate.parity.engines.choosing import other_engine
-from voxgate.parity.quality import models, rates, store
+from voxgate.parity.engines.engine import Transcriber
+from voxgate.parity.quality import models, normalising, rates, store
+from voxgate.parity.quality.clips import Clip, ClipSet, distinct_names, find_clips
+from voxgate.parity.quality.content import Content, holding
 from voxgate.parity.quality.options import CompareOptions
-from voxgate.parity.quality.references import References, find_references
 from voxgate.parity.quality.result import Comparison, FileResult
 from voxgate.parity.quality.running import Runner, runner
-from voxgate.parity.quality.scoring import Clip, Scorer, against_references
-from voxgate.parity.quality.tasks import Content, FileTask, Heard, Said, SourceTask, Unheard
+from voxgate.parity.quality.scoring import Scorer
+from voxgate.parity.quality.tasks import FileTask, Heard, Said, SourceTask, Unheard
 from voxgate.support.devices import prepare_device
+from voxgate.support.flags import flags
+from voxgate.support.snapshots import reading
 from voxgate.support.terminal import log, progress
 
 
-def _recordings(audio: Sequence[Path]) -> list[Recording]:
-    """Each once. Two of one name go by their paths."""
-    recordings = {found.path.absolute(): found for found in find_recordings(audio)}.values()
-    names = Counter(found.name for found in recordings)
-    return [replace(found, name=str(found.path)) if names[found.name] > 1 else found for found in recordings]
-
-
-def _run_missing(label: str, tasks: Sequence[SourceTask | FileTask], run: Runner) -> dict[str, str]:
-    """Returns, by key, why some clips could not be heard."""
-    missing = [task for key, task in {task.key: task for task in tasks}.items() if not store.has(key)]
+def _run_missing(label: str, tasks: Mapping[Clip, SourceTask | FileTask], run: Runner) -> dict[Clip, str]:
+    """Returns why some clips could not be heard."""
+    missing = [task for key, task in {task.key: task for task in tasks.values()}.items() if not store.has(key)]
     log.info("%s: %d of %d clips to do.", label, len(missing), len(tasks))
     calls = ((task, store.load(Heard, task.first.key)) if isinstance(task, FileTask) else (task,) for task in missing)
-    unheard = {}
+    reasons = {}
     with progress(label, len(missing), "clips") as advance:
         for task, result in run(calls):
             if isinstance(result, Unheard):
-                unheard[task.key] = result.reason
+                reasons[task.key] = result.reason
             else:
                 store.keep(task.key, result)
             advance(1)
-    return unheard
+    return {clip: reasons[task.key] for clip, task in tasks.items() if task.key in reasons}
 
 
-def _scorer(options: CompareOptions, heard: dict[Recording, SourceTask], references: References) -> Scorer:
-    normalise, clips = rates.Normaliser.for_request(options.request), []
-    for recording, task in heard.items():
-        own, reference = store.load(Heard, task.key), references.texts.get(recording.path)
-        clips.append(
-            Clip(recording.name, own.seconds, normalise(own.text), own.stop_reason, reference and normalise(reference))
+class _Run:
+    """A clip that one model cannot hear is left out for all, so that their figures are of the same audio."""
+
+    def __init__(self, options: CompareOptions, clip_set: ClipSet, source: Content, engine: Transcriber | None) -> None:
+        self.options, self.references, self.source, self.engine = options, clip_set.references, source, engine
+        self.tasks = {
+            clip: SourceTask(source, clip.recording, clip.segment, options.request) for clip in clip_set.clips
+        }
+        self.unheard = list(clip_set.unreadable)
+
+    def _tasks_of(self, file: Content) -> dict[Clip, FileTask]:
+        return {clip: FileTask(task, file, self.engine) for clip, task in self.tasks.items()}
+
+    def _leave_out(self, reasons: Mapping[Clip, str]) -> None:
+        for clip, reason in reasons.items():
+            self.unheard.append(f"{clip.name}: {reason}")
+            del self.tasks[clip]
+        if not self.tasks:
+            raise VoxgateError(self.unheard[-1])
+
+    def hear(self, files: Sequence[Content], run: Runner) -> None:
+        self._leave_out(_run_missing("The source", self.tasks, run))
+        for file in files:  # in turn, so that only one need be in memory
+            self._leave_out(_run_missing(file.paths[0].name, self._tasks_of(file), run))
+
+    def _result(self, file: Content, scorer: Scorer, checkpoint: Checkpoint) -> FileResult:
+        model = ModelFiles.open(*file.paths)
+        said = (store.load(Said, task.key) for task in self._tasks_of(file).values())
+        return replace(
+            scorer.score(models.identities(file), said),
+            mismatch=models.mismatch(model, file, checkpoint, self.source),
+            departure=None if self.engine else next(iter(model.layout.departures()), None),
         )
-    return Scorer(options, normalise, clips, against_references(clips, [clip.text for clip in clips]))
 
-
-def _scored(file: Content, tasks: Sequence[FileTask], scorer: Scorer) -> FileResult:
-    return scorer.score(models.identities(file), lambda n: store.load(Said, tasks[n].key))
-
-
-def _told_apart(results: list[FileResult], files: Sequence[Content]) -> list[FileResult]:
-    """Two of one name go by their paths."""
-    names = Counter(result.name for result in results)
-    pairs = zip(results, files, strict=True)
-    return [replace(result, name=str(file.paths[0])) if names[result.name] > 1 else result for result, file in pairs]
+    def comparison(self, files: Sequence[Content], checkpoint: Checkpoint) -> Comparison:
+        options, references = self.options, self.references
+        heard = {clip: store.load(Heard, task.key, arrays=False) for clip, task in self.tasks.items()}
+        scorer = Scorer(options, heard)
+        results = [self._result(file, scorer, checkpoint) for file in files]
+        names = distinct_names([result.name for result in results], [file.paths[0] for file in files])
+        results = [replace(result, name=name) for result, name in zip(results, names, strict=True)]
+        referenced = [(clip.reference, own.text) for clip, own in heard.items() if clip.reference is not None]
+        errors = scorer.source_errors
+        return Comparison(
+            source=models.source_name(checkpoint, options.build),
+            engine=options.engine,
+            request=shlex.join(flags(options.request)),
+            normaliser=normalising.AGAINST_SOURCE.name,
+            max_wer=options.max_wer,
+            max_kl=options.max_kl,
+            clips=len(heard),
+            segments=sum(own.is_segment for own in heard.values()),
+            capped_clips=sum(own.stop_reason == "max_tokens" for own in heard.values()),
+            seconds=sum(own.seconds for own in heard.values()),
+            words=sum(normalising.word_count(own.text) for own in heard.values()),
+            files=sorted(results, key=lambda result: -result.bytes),
+            reference_files=[path.name for path in references.origins],
+            reference_normaliser=scorer.reference_normaliser.name if errors else None,
+            reference_wer=rates.word_rate(errors) if errors else None,
+            reference_cer=rates.character_rate(errors) if errors else None,
+            references_are_the_sources=bool(errors) and all(true.strip() == own for true, own in referenced),
+            clips_without_reference=[clip.name for clip in heard if references.origins and clip.reference is None],
+            references_without_clip=references.unmatched,
+            unreadable_references=[path.name for path in references.unreadable],
+            generated_references=[path.name for path in references.generated],
+            warnings={clip.name: own.warnings for clip, own in heard.items() if own.warnings},
+            unheard=sorted(self.unheard),
+        )
 
 
 def compare(options: CompareOptions) -> Comparison:
     """Raises `VoxgateError` only if the comparison could not be made."""
     options.validate()
-    audio = list(map(Path, options.audio))
-    recordings = _recordings(audio)
-    references = find_references(options.references and Path(options.references), audio, recordings)
-    clips = {recording: Content.of(recording.path) for recording in recordings}
+    clip_set = find_clips(list(map(Path, options.audio)), options.references and Path(options.references))
     engine = other_engine(options.engine, options.llama_lib, options.flash_attn)
-    checkpoint = api.open_checkpoint(options.source, options.build)
+    layout = engine.layout if engine else None
+    to_convert = [models.unrounded(options.build), *models.builds(options, layout)]
+    checkpoint = open_for_converting(options.source, options.build, to_convert)
     options.request.validate(checkpoint.hp)
     if not options.scheduler:
         prepare_device(options.request.device)
-    with runner(options.scheduler) as run:
+    with runner(options.scheduler) as run, reading(checkpoint.files.all()):
         exact = models.exact_source(checkpoint, options.build)
-        opened = list(models.candidates(options, checkpoint, exact, engine.layout if engine else None))
-        source, files = models.content_of(exact), list(map(models.content_of, opened))
-        tasks = {recording: SourceTask(source, clip, options.request) for recording, clip in clips.items()}
-        unheard = _run_missing("The source", list(tasks.values()), run)
-        heard = {recording: task for recording, task in tasks.items() if task.key not in unheard}
-        if not heard:
-            raise VoxgateError(next(iter(unheard.values())))
-        scorer, results = _scorer(options, heard, references), []
-        for model, file in zip(opened, files, strict=True):  # in turn, so that only one need be in memory
-            of_file = [FileTask(task, file, engine) for task in heard.values()]
-            _run_missing(file.paths[0].name, of_file, run)
-            mismatch = models.mismatch(model, file, checkpoint, source)
-            departure = None if engine else next(iter(model.layout.departures()), None)
-            results.append(replace(_scored(file, of_file, scorer), mismatch=mismatch, departure=departure))
-    errors = scorer.source_errors
-    return Comparison(
-        source=models.source_name(checkpoint, options.build),
-        engine=options.engine,
-        normaliser=scorer.normalise.name,
-        max_wer=options.max_wer,
-        max_kl=options.max_kl,
-        clips=len(heard),
-        seconds=sum(clip.seconds for clip in scorer.clips),
-        words=sum(len(clip.text.split()) for clip in scorer.clips),
-        files=sorted(_told_apart(results, files), key=lambda result: -result.bytes),
-        reference_files=[path.name for path in references.origins],
-        reference_wer=rates.word_rate(errors) if errors else None,
-        reference_cer=rates.character_rate(errors) if errors else None,
-        clips_without_reference=[clip.name for clip in scorer.clips if references.origins and clip.reference is None],
-        references_without_clip=references.unmatched,
-        unheard=sorted(unheard.values()),
-    )
+        source, files = Content.of(*exact.paths), list(models.candidates(options, checkpoint, exact, layout))
+        with holding(source, *files):
+            comparing = _Run(options, clip_set, source, engine)
+            comparing.hear(files, run)
+            return comparing.comparison(files, checkpoint)

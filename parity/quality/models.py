@@ -1,7 +1,7 @@
 """The files of a comparison: the source with nothing rounded, and each candidate."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +13,16 @@ from voxgate.files.gguf_file import Keys
 from voxgate.files.model_files import ModelFiles, main_files
 from voxgate.model.catalog import catalog
 from voxgate.parity.conversions import converted, require_layout
+from voxgate.parity.quality.content import Content
 from voxgate.parity.quality.options import CompareOptions
 from voxgate.parity.quality.result import Identity
-from voxgate.parity.quality.tasks import Content
 from voxgate.support import cache
 from voxgate.support.hub import run_folder
+from voxgate.support.snapshots import reading
+
+
+def unrounded(build: api.Build, type_for: Sequence[str] = ()) -> api.Build:
+    return replace(build, type="auto", type_for=type_for, layout=None, unpooled=False)
 
 
 def exact_source(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
@@ -27,7 +32,7 @@ def exact_source(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
     # A block's ffn.gate and ffn.up must have one type.
     patterns = (name.replace(".ffn.gate.", ".ffn.[gu]*.").replace(".ffn.up.", ".ffn.[gu]*.") for name in merged)
     exact = [f"{pattern}=f32" for pattern in dict.fromkeys(patterns)]
-    return converted(checkpoint, replace(build, type="auto", type_for=exact, layout=None, unpooled=False))
+    return converted(checkpoint, unrounded(build, exact))
 
 
 def _require_comparable(files: ModelFiles, source: ModelFiles) -> None:
@@ -40,29 +45,33 @@ def _require_comparable(files: ModelFiles, source: ModelFiles) -> None:
         )
 
 
+def builds(options: CompareOptions, layout: str | None) -> list[api.Build]:
+    """Of the files to convert. `layout` is the engine's, if it reads only one."""
+    kinds = dict.fromkeys(kind.upper() for kind in options.types)
+    return [replace(options.build, type=kind, layout=options.build.layout or layout) for kind in kinds]
+
+
 def candidates(
     options: CompareOptions, checkpoint: Checkpoint, source: ModelFiles, layout: str | None
-) -> Iterator[ModelFiles]:
-    """`layout` is the engine's, if it reads only one."""
+) -> Iterator[Content]:
     for path in main_files(list(map(Path, options.ggufs)), options.mmproj):
-        files = require_layout(ModelFiles.open(path, options.mmproj), layout)
-        _require_comparable(files, source)
-        yield files
-    for kind in dict.fromkeys(kind.upper() for kind in options.types):
-        build = replace(options.build, type=kind, layout=options.build.layout or layout)
-        yield require_layout(converted(checkpoint, build), layout)
-
-
-def content_of(files: ModelFiles) -> Content:
-    return Content.of(*(file.path for file in files.files.values()))
+        with reading([path]):
+            files = require_layout(ModelFiles.open(path, options.mmproj), layout)
+            _require_comparable(files, source)
+            content = Content.of(*files.paths)
+        yield content
+    for build in builds(options, layout):
+        yield Content.of(*require_layout(converted(checkpoint, build), layout).paths)
 
 
 def mismatch(files: ModelFiles, content: Content, checkpoint: Checkpoint, source: Content) -> str | None:
     """A base model's file may agree with its fine-tune on a few clips, and must not be shipped in its place."""
 
     def write(folder: Path) -> None:
-        findings = verify_files(files, checkpoint).findings
-        (folder / "finding").write_text(some((finding.message for finding in findings), most=1), encoding="utf-8")
+        first = some((finding.message for finding in verify_files(files, checkpoint).findings), most=1)
+        for path in files.paths:  # it may go into a model card
+            first = first.replace(str(path), path.name)
+        (folder / "finding").write_text(first, encoding="utf-8")
 
     key = cache.digest(cache.digest_code(Path(convert.__file__).parent), content.digest, source.digest)
     return (cache.entry("verified", key, write) / "finding").read_text(encoding="utf-8") or None

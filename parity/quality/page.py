@@ -1,5 +1,6 @@
 """A comparison as one self-contained HTML page."""
 
+import html
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from voxgate.parity.quality import summary
-from voxgate.parity.quality.result import Comparison, FileResult, Interval
+from voxgate.parity.quality.result import Comparison, FileResult, Interval, Unfinished
 from voxgate.parity.report.page import rendered
+from voxgate.support.terminal import one_line
 
 _WIDTH, _HEIGHT = 400, 220
 _SMALLEST_KL, _LONGEST_LABEL = 1e-8, 16
+_UNFINISHED = '<!doctype html>\n<meta charset="utf-8">\n<title>voxgate compare: not finished</title>\n<p>{}</p>\n'
 
 
 def _linear_axis(most: float) -> list[float]:
@@ -93,7 +96,9 @@ def _plot(found: Comparison, measure: _Measure) -> dict[str, Any]:
     }
 
 
-def as_html(found: Comparison) -> str:
+def as_html(found: Comparison | Unfinished) -> str:
+    if isinstance(found, Unfinished):
+        return _UNFINISHED.format(html.escape(one_line(found.error)))
     plots = [_plot(found, measure(found)) for measure in (_word_error_rate, _divergence)]
     views = {"plots": plots, "width": _WIDTH, "height": _HEIGHT}
     return rendered(Path(__file__).with_suffix(".html"), found=found, summary=summary, **views)

@@ -1,37 +1,18 @@
 """Error rates between transcripts, and how far so much audio can be trusted."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import jiwer
 import numpy as np
 
-from voxgate.request import Request
+from voxgate.parity.quality.normalising import characters
 
 _RESAMPLES = 2000
 _LOOP = re.compile(r"(.{1,80}?)\1{4,}", re.DOTALL)
 _SHORTEST_LOOP = 24  # characters
-
-
-@dataclass(frozen=True)
-class Normaliser:
-    name: str
-    function: Callable[[str], str]
-
-    @classmethod
-    def for_request(cls, request: Request) -> "Normaliser":
-        """The English one rewrites numbers and contractions, which would garble any other language."""
-        from transformers.models.whisper import english_normalizer as whisper
-
-        translated = request.target_language or ("en" if request.translate else None)
-        if (translated or request.language) == "en":
-            return cls("Whisper's English normaliser", whisper.EnglishTextNormalizer({}))
-        return cls("Whisper's basic normaliser", whisper.BasicTextNormalizer())
-
-    def __call__(self, text: str) -> str:
-        return " ".join(self.function(text).split())
 
 
 @dataclass(frozen=True)
@@ -45,11 +26,13 @@ class Errors:
 
     @classmethod
     def between(cls, wanted: str, found: str) -> "Errors":
+        """Both texts are normalised."""
+        old, new = characters(wanted), characters(found)
         if wanted == found:
-            return cls(0, len(wanted.split()), 0, len(wanted))
-        outputs = jiwer.process_words(wanted, found), jiwer.process_characters(wanted, found)
-        words, characters = (edits.substitutions + edits.deletions + edits.insertions for edits in outputs)
-        return cls(words, len(wanted.split()), characters, len(wanted))
+            return cls(0, len(wanted.split()), 0, len(old))
+        outputs = jiwer.process_words(wanted, found), jiwer.process_characters(old, new)
+        in_words, in_characters = (edits.substitutions + edits.deletions + edits.insertions for edits in outputs)
+        return cls(in_words, len(wanted.split()), in_characters, len(old))
 
 
 def word_rate(clips: Sequence[Errors]) -> float:

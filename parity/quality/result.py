@@ -47,25 +47,40 @@ class FileResult:
 
     @property
     def passed(self) -> bool:
-        return not self.breaches
+        return not (self.breaches or self.mismatch)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """What the report files hold in place of a comparison that could not be made."""
+
+    error: str
 
 
 @dataclass(frozen=True)
 class Comparison:
     source: str
     engine: str
+    request: str  # the options that say what the models were asked, as on the command line
     normaliser: str
     max_wer: float | None
     max_kl: float | None
     clips: int
+    segments: int  # of those clips, how many a manifest cut from a longer recording
+    capped_clips: int  # and how many --max-tokens cut short
     seconds: float
     words: int  # in the source's transcripts
     files: list[FileResult]  # the largest first
     reference_files: list[str]
+    reference_normaliser: str | None
     reference_wer: float | None  # the source's own
     reference_cer: float | None
+    references_are_the_sources: bool  # letter for letter
     clips_without_reference: list[str]
     references_without_clip: list[str]
+    unreadable_references: list[str]  # files that lie with the recordings, and were not used
+    generated_references: list[str]  # likewise, since voxgate wrote them
+    warnings: dict[str, list[str]]  # by clip
     unheard: list[str]  # why each of these recordings was left out
 
     @property

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,8 +27,8 @@ def keep(key: str, result: Heard | Said) -> None:
     cache.entry(_SHELF, key, write)
 
 
-def load(kind: type[Result], key: str) -> Result:
-    """Of a key that it `has`. Arrays are read only if they are used."""
+def load(kind: type[Result], key: str, arrays: bool = True) -> Result:
+    """Of a key that it `has`. Each array holds a file open, so without `arrays` they are left empty."""
     folder = cache.root() / _SHELF / key
-    arrays = {path.stem: np.load(path, "r") for path in folder.glob("*.npy")}
-    return kind(**json.loads((folder / _FIELDS).read_text()), **arrays)
+    mapped: dict[str, Any] = {path.stem: np.load(path, "r") if arrays else np.empty(0) for path in folder.glob("*.npy")}
+    return kind(**json.loads((folder / _FIELDS).read_text()), **mapped)

@@ -1,11 +1,14 @@
 """What every view of a comparison says: its sentences, and its table."""
 
 from collections.abc import Iterator
+from itertools import islice
+from pathlib import PureWindowsPath
 
 from voxgate.errors import some
 from voxgate.parity.quality.result import Comparison, FileResult, Interval
 
 _FEWEST_CLIPS, _FEWEST_WORDS = 20, 300  # under which an interval is itself a guess
+_WARNINGS_SHOWN = 5
 
 
 def size(count: int) -> str:
@@ -24,7 +27,8 @@ def _duration(seconds: float) -> str:
 
 def title(found: Comparison) -> str:
     audio = f"{_counted(found.clips, 'clip')} ({_duration(found.seconds)}, {_counted(found.words, 'word')})"
-    return f"{_counted(len(found.files), 'file')} beside {found.source}, on {audio}"
+    request = f", with {found.request}" if found.request else ""
+    return f"{_counted(len(found.files), 'file')} beside {found.source}, on {audio}{request}"
 
 
 def _bounds(found: Comparison) -> str:
@@ -35,7 +39,8 @@ def _bounds(found: Comparison) -> str:
 def headline(found: Comparison) -> str:
     if best := found.recommended:
         why = f"is within {_bounds(found)}" if found.has_bounds else "changes no word"
-        return f"Recommended: {best.name} ({size(best.bytes)}), the smallest file that {why}"
+        extent = " as far as --max-tokens let it be compared" if found.capped_clips else ""
+        return f"Recommended: {best.name} ({size(best.bytes)}), the smallest file that {why}{extent}"
     if all(file.mismatch for file in found.files):
         return f"No file is recommended: none is a conversion of {found.source}"
     if found.has_bounds:
@@ -57,6 +62,30 @@ def _of_file(file: FileResult, found: Comparison) -> Iterator[str]:
         yield f"There is too little audio to tell whether {file.name} is within --max-wer: its interval spans that."
 
 
+def _of_the_clips(found: Comparison) -> Iterator[str]:
+    if found.capped_clips:
+        yield f"--max-tokens cut {_counted(found.capped_clips, 'clip')} short, so the rest of each was not compared."
+    if found.unheard:
+        yield f"Left out {_counted(len(found.unheard), 'recording')} that could not be heard: {some(found.unheard)}"
+    for clip, warnings in islice(found.warnings.items(), _WARNINGS_SHOWN):
+        yield f"{clip}: {' '.join(warnings)}"
+    if (more := len(found.warnings) - _WARNINGS_SHOWN) > 0:
+        yield f"There are warnings about {_counted(more, 'more clip')}. The JSON report lists them all."
+
+
+def _of_the_references(found: Comparison) -> Iterator[str]:
+    if clips := found.clips_without_reference:
+        yield f"No reference for {_counted(len(clips), 'clip')}: {some(clips)}."
+    if references := [PureWindowsPath(file).name for file in found.references_without_clip]:  # with either slash
+        yield f"No recording for {_counted(len(references), 'reference')}: {some(references)}."
+    if files := found.unreadable_references:
+        yield f"No references could be read from {some(files)}. Name such a file with --references to see why."
+    if files := found.generated_references:
+        yield f"voxgate itself wrote {_counted(len(files), 'transcript')} ({some(files)}), so none is a reference."
+    if found.references_are_the_sources:
+        yield "Every reference is the source's own transcript, letter for letter. Check that no model wrote them."
+
+
 def findings(found: Comparison) -> Iterator[str]:
     if not found.words:
         yield "The source gives no words for these clips, so there is too little audio to tell anything by WER."
@@ -68,12 +97,8 @@ def findings(found: Comparison) -> Iterator[str]:
         )
     for file in found.files:
         yield from _of_file(file, found)
-    if found.unheard:
-        yield f"Left out {_counted(len(found.unheard), 'recording')} that could not be heard: {some(found.unheard)}"
-    if clips := found.clips_without_reference:
-        yield f"No reference for {_counted(len(clips), 'clip')}: {some(clips)}."
-    if references := found.references_without_clip:
-        yield f"No recording for {_counted(len(references), 'reference')}: {some(references)}."
+    yield from _of_the_clips(found)
+    yield from _of_the_references(found)
 
 
 def method(found: Comparison) -> Iterator[str]:
@@ -82,12 +107,14 @@ def method(found: Comparison) -> Iterator[str]:
         "In brackets is a 95% bootstrap interval over clips."
     )
     yield "KL divergence (in nats) and top-1 agreement are over every step, with each file fed the source's tokens."
+    if found.segments:
+        yield f"The references' offsets and durations cut {_counted(found.segments, 'clip')} from longer recordings."
     if found.engine != "runtime":
         yield f"The files' transcripts are from {found.engine}. The source's, KL and top-1 are from voxgate's runtime."
     if found.reference_wer is not None:
         yield (
             f"Against the references in {some(found.reference_files)}, the source has a WER of "
-            f"{found.reference_wer:.2%} and a CER of {found.reference_cer:.2%}."
+            f"{found.reference_wer:.2%} and a CER of {found.reference_cer:.2%}, after {found.reference_normaliser}."
         )
 
 
@@ -111,7 +138,7 @@ def _cells(file: FileResult, found: Comparison) -> dict[str, str]:
         "changed": str(len(file.changed_clips)),
         "empty": str(len(file.empty_clips)),
         "loops": str(len(file.looping_clips)),
-        "bounds": ("pass" if file.passed else "FAIL") if found.has_bounds else "",
+        "result": ("pass" if file.passed else "FAIL") if found.has_bounds or not found.passed else "",
     }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from voxgate.errors import VoxgateError
+from voxgate.parity.quality.segments import WHOLE, Segment
 from voxgate.support.settings import parse_object
 
 MAX_BYTES = 1 << 30  # Common Voice's largest table has 0.6 GB
@@ -24,12 +25,14 @@ _FILE_COLUMNS = (
 _TEXT_COLUMNS = (("text", "transcription", "transcript", "sentence", "reference"), ("normalized_text",))
 _EXPECTED = "a file column (such as file_name or path) and a text column (such as text, transcription or sentence)"
 _SEPARATORS, _TITLE_LINES = "\t,;|", 20
+_MOST_SECONDS = 1e9
 
 
 @dataclass(frozen=True)
 class Line:
     file: str  # as it is written there
     text: str
+    segment: Segment = WHOLE
 
 
 def read_text(path: Path) -> str:
@@ -62,6 +65,24 @@ def _columns(names: Sequence[str], where: object) -> tuple[int, int] | None:
     return None if file is None or text is None else (file, text)
 
 
+def _seconds(value: object) -> float | None:
+    """None unless it is a number from 0 up, with a decimal point or comma."""
+    try:
+        seconds = float(str(value).replace(",", "."))
+    except ValueError:
+        return None
+    return seconds if 0 <= seconds < _MOST_SECONDS else None
+
+
+def _segment(offset: object, duration: object, where: str) -> Segment:
+    start, length = _seconds(offset), _seconds(duration)
+    if offset in (None, ""):
+        return Segment(None, length or None)
+    if start is None or (length is None and duration not in (None, "")):
+        raise VoxgateError(f"{where} must give its offset and its duration in seconds, as numbers from 0 up.")
+    return Segment(start, length or None)  # to NeMo, a duration of 0 is the rest of the recording
+
+
 def _json_lines(path: Path, content: str) -> Iterator[Line]:
     for number, line in enumerate(content.split("\n"), 1):
         if not line.strip():
@@ -73,7 +94,8 @@ def _json_lines(path: Path, content: str) -> Iterator[Line]:
         file = file.get("path") if isinstance(file, dict) else file  # as the datasets package writes audio
         if not all(isinstance(value, str | int | None) for value in (file, text)):
             raise VoxgateError(f"{where} must give its file and its text as strings.")
-        yield Line(*("" if value is None else str(value) for value in (file, text)))
+        file, text = ("" if value is None else str(value) for value in (file, text))
+        yield Line(file, text, _segment(fields.get("offset"), fields.get("duration"), where))
 
 
 def _header(path: Path, content: str) -> tuple[int, str, list[str]]:
@@ -89,20 +111,41 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
 
 
+def _quotes_across_cells(lines: Iterable[str], separator: str, width: int) -> bool:
+    """Whether quotes hold a line break or a separator in a table that may have no quoting at all.
+
+    Common Voice's TSV quotes nothing, and its sentences may open a quotation that they never close. But unlike the
+    pieces of a quoted text, each of its lines has every cell.
+    """
+    is_ragged = opens_a_quote = False
+    for line in filter(str.strip, lines):
+        cells = line.split(separator)
+        is_ragged |= len(cells) < width or any(map(str.strip, cells[width:]))
+        opens_a_quote |= '"' in line and any(cell.startswith('"') and cell.count('"') % 2 for cell in cells)
+    return is_ragged and opens_a_quote
+
+
 def _table(path: Path, content: str) -> Iterator[Line]:
     skipped, separator, header = _header(path, content)
     file, text = _columns(header, path) or (0, 0)
-    # Common Voice's TSV quotes nothing, and its sentences may open a quotation that they never close.
-    is_quoted = separator in ",;"
-    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    lines = islice(io.StringIO(content), skipped, None)
-    rows = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    offset, duration = (_column(header, [[name]], path) for name in ("offset", "duration"))
     width = max(n for n, name in enumerate(header, 1) if name.strip())
+
+    def lines() -> Iterator[str]:
+        return islice(io.StringIO(content), skipped, None)
+
+    is_quoted = separator in ",;" or _quotes_across_cells(lines(), separator, width)
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    rows = csv.reader(lines(), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     try:
         for row in (row for row in rows if any(map(str.strip, row))):
             if len(row) <= max(file, text) or any(map(str.strip, row[width:])):
                 raise csv.Error(f"it has {len(row)} cells, and the header {width}")
-            yield Line(_unquoted(row[file].strip()), _unquoted(row[text]))
+            cells: dict[int | None, str] = {n: _unquoted(cell.strip()) for n, cell in enumerate(row)}
+            # In a table, a duration without an offset is a note on the file, in any unit.
+            where = f"Line {skipped + rows.line_num} of {path}"
+            segment = _segment(cells[offset], cells.get(duration), where) if cells.get(offset) else WHOLE
+            yield Line(cells[file], _unquoted(row[text]), segment)
     except csv.Error as error:
         remedy = f"Quote each text that holds {separator!r} or a quote" if is_quoted else "Put each text on one line"
         raise VoxgateError(f"Line {skipped + rows.line_num} of {path} cannot be read: {error}. {remedy}.") from None

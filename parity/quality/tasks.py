@@ -11,16 +11,21 @@ import numpy as np
 import torch
 
 from voxgate import runtime
-from voxgate.audio import load_audio
-from voxgate.errors import AudioError, VoxgateError
+from voxgate.audio.opening import read_audio
+from voxgate.errors import VoxgateError
 from voxgate.model.hparams import SAMPLE_RATE, TOKEN_MS
 from voxgate.parity.engines.engine import Job, Transcriber
+from voxgate.parity.quality.content import Content, holding
+from voxgate.parity.quality.segments import Segment
 from voxgate.request import Request
 from voxgate.runtime import forcing
 from voxgate.runtime.model import Model
+from voxgate.runtime.text.transcript import cut_short
 from voxgate.support import cache
+from voxgate.support.snapshots import Snapshot
 
 _STEPS_AT_ONCE = 64
+_LONGEST_SEGMENTED = 6 * 3600  # seconds; such a recording is held in memory while its segments are heard
 _SHARED = "Workers need the same voxgate, and must see the files, the recordings and VOXGATE_CACHE at the same paths."
 
 
@@ -31,18 +36,6 @@ def code_digest() -> str:
 
 
 @dataclass(frozen=True)
-class Content:
-    """Some files, and the digest of their bytes."""
-
-    paths: tuple[Path, ...]
-    digest: str
-
-    @classmethod
-    def of(cls, *paths: Path) -> "Content":
-        return cls(tuple(path.absolute() for path in paths), cache.digest(*map(cache.digest_content, paths)))
-
-
-@dataclass(frozen=True)
 class Heard:
     """What the source made of a clip."""
 
@@ -50,12 +43,14 @@ class Heard:
     tokens: list[int]
     stop_reason: str
     seconds: float
+    is_segment: bool  # and not the whole recording
+    warnings: list[str]
     rows: np.ndarray  # its head's input at each step, which is 40 times smaller than its logits
 
 
 @dataclass(frozen=True)
 class Unheard:
-    reason: str
+    reason: str  # without the recording's name, since copies of it share one task
 
 
 @dataclass(frozen=True)
@@ -69,15 +64,25 @@ class Said:
 
 
 @lru_cache(maxsize=2)  # the source, and the file in hand
-def _model(files: Content, device: str) -> Model:
+def _loaded(files: Snapshot, device: str) -> Model:
     main, *mmproj = files.paths
     return runtime.load(main, device, *mmproj)
+
+
+def _model(files: Content, device: str) -> Model:
+    return _loaded(Snapshot.of(files.paths), device)
+
+
+@lru_cache(maxsize=1)  # for the segments of one recording
+def _decoded(recording: Snapshot, most_seconds: float) -> tuple[np.ndarray, list[str]]:
+    return read_audio(recording.paths[0], most_seconds)
 
 
 @dataclass(frozen=True)
 class SourceTask:
     source: Content
     clip: Content
+    segment: Segment
     request: Request
 
     @property
@@ -86,17 +91,31 @@ class SourceTask:
 
     @property
     def key(self) -> str:
-        return cache.digest(code_digest(), self.source.digest, self.clip.digest, self.request)
+        return cache.digest(code_digest(), self.source.digest, self.clip.digest, self.segment, self.request)
+
+    def decoded(self, model: Model) -> tuple[np.ndarray, list[str]]:
+        """The whole recording, and the warnings about it."""
+        context = model.hp.decoder.positions * TOKEN_MS / 1000
+        return _decoded(Snapshot.of(self.clip.paths), context if self.segment.offset is None else _LONGEST_SEGMENTED)
 
     def run(self) -> Heard | Unheard:
-        model, (path,) = _model(self.source, self.request.device), self.clip.paths
+        model = _model(self.source, self.request.device)
         try:
-            samples = load_audio(path, model.hp.decoder.positions * TOKEN_MS / 1000)
+            whole, lost = self.decoded(model)
+            samples = self.segment.cut(whole)
             transcript, rows = forcing.transcribe_with_rows(model, samples, self.request)
         except VoxgateError as error:
-            return Unheard(f"{path}: {error}" if isinstance(error, AudioError) else str(error))
-        seconds = len(samples) / SAMPLE_RATE
-        return Heard(transcript.text, transcript.tokens, transcript.stop_reason, seconds, rows.cpu().numpy())
+            return Unheard(str(error).removeprefix(f"{self.clip.paths[0]}: "))
+        asked_for = cut_short("max_tokens")  # the report says that once, for all clips
+        return Heard(
+            transcript.text,
+            transcript.tokens,
+            transcript.stop_reason,
+            seconds=len(samples) / SAMPLE_RATE,
+            is_segment=len(samples) < len(whole),
+            warnings=[warning for warning in dict.fromkeys(lost + transcript.warnings) if warning not in asked_for],
+            rows=rows.cpu().numpy(),
+        )
 
 
 @torch.inference_mode()
@@ -125,8 +144,9 @@ class FileTask:
         return cache.digest(self.first.key, self.file.digest, self.engine and self.engine.identity)
 
     def run(self, heard: Heard) -> Said:
-        asked, samples = self.first.request, load_audio(self.first.clip.paths[0])
+        asked = self.first.request
         source, file = (_model(files, asked.device) for files in (self.first.source, self.file))
+        samples = self.first.segment.cut(self.first.decoded(source)[0])
         request = replace(asked, delay_ms=asked.delay(source.hp) * TOKEN_MS or None)  # so that the steps line up
         if self.engine:
             gguf, *mmproj = self.file.paths
@@ -140,10 +160,9 @@ class FileTask:
         return Said(text, stop_reason, *_agreement(source, file, torch.tensor(heard.rows, device=rows.device), rows))
 
 
-@lru_cache(maxsize=8)
-def _require_here(content: Content) -> None:
-    if not all(path.is_file() for path in content.paths) or Content.of(*content.paths) != content:
-        raise VoxgateError(f"On a worker, {content.paths[0]} is missing or is another file. {_SHARED}")
+def run_here(task: SourceTask | FileTask, *arguments: Heard) -> Heard | Unheard | Said:
+    with holding(*task.inputs):
+        return task.run(*arguments)
 
 
 def run_elsewhere(code: str, task: SourceTask | FileTask, *arguments: Heard) -> Heard | Unheard | Said:
@@ -151,5 +170,6 @@ def run_elsewhere(code: str, task: SourceTask | FileTask, *arguments: Heard) -> 
     if code != code_digest():
         raise VoxgateError(f"A worker has another version of voxgate or of its libraries. {_SHARED}")
     for content in task.inputs:
-        _require_here(content)
-    return task.run(*arguments)
+        if not content.is_here:
+            raise VoxgateError(f"On a worker, {content.paths[0]} is missing or is another file. {_SHARED}")
+    return run_here(task, *arguments)

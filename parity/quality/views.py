@@ -11,12 +11,13 @@ from rich.text import Text
 
 from voxgate import __version__
 from voxgate.parity.quality import page, summary
-from voxgate.parity.quality.result import ClipDifference, Comparison
+from voxgate.parity.quality.result import ClipDifference, Comparison, Unfinished
 from voxgate.parity.report.files import Format
 from voxgate.parity.report.text import inert
 from voxgate.support.terminal import one_line, write
 
 _CHANGES_SHOWN, _LONGEST_CHANGE = 3, 40
+_HEADING = "### Quality of the GGUF files"
 
 
 def _changes(worst: ClipDifference) -> str:
@@ -46,10 +47,12 @@ def show(found: Comparison) -> None:
     write(shown.get(), sys.stdout)
 
 
-def as_json(found: Comparison) -> str:
+def as_json(found: Comparison | Unfinished) -> str:
+    if isinstance(found, Unfinished):
+        return json.dumps({"recommended": None, "passed": False, "files": [], "error": found.error}, indent=1) + "\n"
     first = {"recommended": found.recommended and found.recommended.name, "passed": found.passed}
     files = [asdict(file) | {"passed": file.passed} for file in found.files]
-    last = {"files": files, "notes": list(summary.findings(found)), "voxgate": __version__}
+    last = {"files": files, "notes": list(summary.findings(found)), "error": None, "voxgate": __version__}
     return json.dumps(first | asdict(found) | last, indent=1) + "\n"
 
 
@@ -57,13 +60,16 @@ def _grid(headings: list[str], rows: list[list[str]]) -> list[str]:
     return [f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows)]
 
 
-def markdown(found: Comparison) -> str:
+def markdown(found: Comparison | Unfinished) -> str:
+    """People publish this, so it quotes no transcript and names no folder."""
+    if isinstance(found, Unfinished):
+        return f"{_HEADING}\n\nThe comparison did not finish.\n"
     headings, rows = summary.table(found)
     digests = [[inert(name), str(size), f"`{digest}`"] for name, size, digest in summary.digests(found)]
-    lines = ["### Quality of the GGUF files", "", f"voxgate {__version__} compared {inert(summary.title(found))}.", ""]
+    lines = [_HEADING, "", f"voxgate {__version__} compared {inert(summary.title(found))}.", ""]
     lines += [*_grid(headings, [list(map(inert, cells)) for _, cells in rows]), ""]
     lines += [f"**{inert(summary.headline(found))}.**", ""]
-    lines += [f"- {inert(line)}" for line in (*summary.findings(found), *_examples(found), *summary.method(found))]
+    lines += [f"- {inert(line)}" for line in (*summary.findings(found), *summary.method(found))]
     return "\n".join([*lines, "", *_grid(["file", "bytes", "SHA-256"], digests), ""])
 
 

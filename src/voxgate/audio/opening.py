@@ -70,10 +70,16 @@ def open_audio(
         raise VoxgateError(f"{name}: {error}") from None
 
 
-def load_audio(path: str | Path, most_seconds: float = float("inf")) -> np.ndarray:
-    """A whole recording in memory. What was lost goes to the log."""
+def read_audio(path: str | Path, most_seconds: float = float("inf")) -> tuple[np.ndarray, list[str]]:
+    """A whole recording in memory, and the warnings about it."""
     with open_audio(path) as audio:
         samples = gather(audio, most_seconds * SAMPLE_RATE, f"it is longer than the limit of {most_seconds:.0f} s")
-        for warning in audio.warnings:
-            log.warning("%s: %s", path, warning)
+        return samples, audio.warnings
+
+
+def load_audio(path: str | Path, most_seconds: float = float("inf")) -> np.ndarray:
+    """A whole recording in memory. What was lost goes to the log."""
+    samples, warnings = read_audio(path, most_seconds)
+    for warning in warnings:
+        log.warning("%s: %s", path, warning)
     return samples

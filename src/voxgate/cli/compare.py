@@ -1,10 +1,12 @@
 """compare."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
+from voxgate.cli.command import Command
 from voxgate.cli.options import (
     PATH,
     build_options,
@@ -17,7 +19,7 @@ from voxgate.cli.options import (
 from voxgate.request import Request
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source")
 @click.argument("paths", metavar="[GGUF]...", type=PATH, nargs=-1)
 @click.option(
@@ -48,16 +50,20 @@ def compare(paths: tuple[Path, ...], audio: tuple[Path, ...], **given: Any) -> i
     from voxgate.parity.quality import views
     from voxgate.parity.quality.compare import compare
     from voxgate.parity.quality.options import CompareOptions
+    from voxgate.parity.quality.result import Unfinished
     from voxgate.parity.report.files import ReportFiles
 
     # A shell spreads `--audio *.wav` over many arguments.
-    more_audio = [path for path in paths if path.suffix.lower() in SUFFIXES or path.is_dir()]
+    more_audio = [path for path in paths if path.suffix.lower() in SUFFIXES or os.path.isdir(path)]
     ggufs = [path for path in paths if path not in more_audio]
     outputs = {name: path for name in views.FORMATS if (path := given.pop(name))}
     build, request = take(Build, given), take(Request, given)
     options = CompareOptions(audio=[*audio, *more_audio], ggufs=ggufs, build=build, request=request, **given)
     files = ReportFiles(views.FORMATS, outputs, [*paths, *audio, *filter(None, [options.references, options.mmproj])])
-    found = compare(options)
-    files.write(found)
-    views.show(found)
+    with files.running(Unfinished):
+        found = compare(options)
+    try:
+        files.write(found)
+    finally:
+        views.show(found)
     return 1 if not found.passed else 2 if found.unheard else 0

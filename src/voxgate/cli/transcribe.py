@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from voxgate.cli.command import Command
 from voxgate.cli.options import PATH, POSITIVE, inner_option, mmproj_option, request_options, say
 from voxgate.errors import VoxgateError, could_not_run
 from voxgate.request import Request
+from voxgate.support.disks import NO_ROOM
 from voxgate.support.terminal import log, one_line, printable, write
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class _LiveLine:
             self.started = True
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("gguf", type=PATH)
 @click.argument("audio", nargs=-1, required=True)
 @mmproj_option
@@ -62,15 +64,17 @@ def transcribe(
     from voxgate import runtime
     from voxgate.audio import open_audio
     from voxgate.audio.folders import find_recordings
-    from voxgate.cli.transcripts import render, to_write
-    from voxgate.support.outputs import replacing
+    from voxgate.cli.transcripts import render, save, to_write
 
     if skip_existing and not output_dir:
         raise click.UsageError("--skip-existing needs --output-dir.")
     if (inner := given.pop("inner")) and not dump:
         raise click.UsageError("--inner adds gates to a dump, so it needs --dump.")
-    outputs = to_write(find_recordings(audio), output_dir, form, skip_existing) if output_dir else {}
-    files = [str(recording.path) for recording in outputs.values()] if output_dir else _files(audio)
+    found = find_recordings(audio, pipes=True)
+    readable = [recording for recording in found if not recording.problem]
+    outputs = to_write(readable, output_dir, form, skip_existing) if output_dir else {}
+    spelling = {Path(name): name for name in audio}  # a file keeps the one that it was given in
+    files = [spelling.get(one.path, str(one.path)) for one in (outputs.values() if output_dir else readable)]
     if len(files) > 1 and (dump or (form in ("srt", "vtt") and not output_dir)):
         raise click.UsageError("--dump takes one recording at a time, and so do srt and vtt without --output-dir.")
     reading = {name: given.pop(name) for name in ("raw_pcm", "track", "channel")}
@@ -79,7 +83,10 @@ def transcribe(
     request.validate(model.hp)
     if form in ("srt", "vtt") and not model.hp.family.streams:
         raise VoxgateError("A 2507 model has no timestamps. Use --format text or json, or a Realtime model.")
-    started, status, heard = time.monotonic(), 0, []
+    for recording in found:
+        if recording.problem:
+            log.error("Error: %s: %s", recording.path, recording.problem)
+    started, status, heard = time.monotonic(), 0 if len(readable) == len(found) else 2, []
     lines = [_LiveLine(f"{one_line(file)}: " if len(files) > 1 and form == "text" else "") for file in files]
 
     def singly(file: str, line: _LiveLine) -> "Transcript | VoxgateError":
@@ -101,9 +108,14 @@ def transcribe(
             status = 2
             continue
         if output:
-            with replacing(output) as partial:
-                partial.write_text(render(result, file, form) + "\n", encoding="utf-8")
-            say(output)
+            try:
+                save(render(result, file, form), output, Path(file))
+                say(output)
+            except (VoxgateError, OSError) as error:
+                if getattr(error, "errno", None) in NO_ROOM:
+                    raise  # the next transcripts would be lost too
+                log.error("Error: %s", could_not_run(error))
+                status = 2
         else:
             _show("\n" if line.started else line.label + render(result, file, form) + "\n")
         for warning in result.warnings:
@@ -112,16 +124,6 @@ def transcribe(
     if heard:
         _log_speed(heard, time.monotonic() - started)
     return status
-
-
-def _files(audio: tuple[str, ...]) -> list[str]:
-    """A file keeps the spelling that it was given in."""
-    from voxgate.audio.folders import find_recordings
-
-    files = []
-    for name in audio:
-        files += [str(found.path) for found in find_recordings([name])] if Path(name).is_dir() else [name]
-    return files
 
 
 def _log_speed(heard: list[tuple[float, int]], elapsed: float) -> None:
