@@ -7,23 +7,23 @@ from fnmatch import filter as matching
 from pathlib import Path
 
 from voxgate import api
+from voxgate.conversions import converted, open_for_converting, require_layout
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.verify import Verification, verify_files
+from voxgate.engines.bundled import RUNTIME
+from voxgate.engines.choosing import other_engine
+from voxgate.engines.command import Command
+from voxgate.engines.engine import Candidate, Engine, Job, Knob, PortFailed
+from voxgate.engines.folder import DumpFolder
+from voxgate.engines.full_disk import needing_room
 from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
 from voxgate.files.dumps import RUNTIME as RUNTIME_WRITER
 from voxgate.files.findings import Finding
 from voxgate.files.model_files import ModelFiles
+from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import DEFAULT_STEPS, MEL, TEXT, Graph
 from voxgate.parity import coverage
-from voxgate.parity.arithmetic import Arithmetic
-from voxgate.parity.conversions import converted, open_for_converting, require_layout
-from voxgate.parity.engines.bundled import RUNTIME
-from voxgate.parity.engines.choosing import other_engine
-from voxgate.parity.engines.command import Command
-from voxgate.parity.engines.engine import Candidate, Engine, Job, Knob, PortFailed
-from voxgate.parity.engines.folder import DumpFolder
-from voxgate.parity.engines.full_disk import needing_room
 from voxgate.parity.faults.symptoms import FAULTS
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.conventions import Convention
@@ -40,7 +40,7 @@ from voxgate.parity.options import Options
 from voxgate.parity.probes import Probe, given_probes, in_16_bits, thorough_probes
 from voxgate.parity.reference.model import SAMPLES, Reference
 from voxgate.parity.report.merging import merged
-from voxgate.parity.report.result import ClipResult, Report, Screened
+from voxgate.parity.result import ClipResult, Report, Screened
 from voxgate.parity.selection import Selection
 from voxgate.support.devices import prepare_device
 from voxgate.support.snapshots import reading

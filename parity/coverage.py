@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from voxgate.engines.engine import Knob
 from voxgate.model.gates import HIDDEN, Graph, Side
 from voxgate.model.hparams import CHUNK_SAMPLES, FRAMES_PER_TOKEN, TOKEN_SAMPLES, Hyperparameters
-from voxgate.parity.engines.engine import Knob
-from voxgate.parity.report.result import ClipResult
+from voxgate.parity.result import ClipResult
 
 _NEEDS = {Knob.DELAY: "{delay_ms}", Knob.FEED: "{feed_samples}", Knob.RATE: "a dump of enc.mel.in"}
 

@@ -10,11 +10,11 @@ import soundfile
 
 from voxgate import api
 from voxgate.audio import load_audio
+from voxgate.engines.engine import DECODED_TOKENS
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import REFERENCE, Dump, DumpWriter
 from voxgate.model import gates
 from voxgate.model.hparams import SAMPLE_RATE
-from voxgate.parity.engines.engine import DECODED_TOKENS
 from voxgate.parity.judging.search import greedy
 from voxgate.parity.judging.trace import Trace
 from voxgate.parity.probes import MAX_SECONDS

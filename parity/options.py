@@ -6,22 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxgate.api import Build
+from voxgate.engines.bundled import RUNTIME
+from voxgate.engines.choosing import require_engine
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import TEXT_FILE
-from voxgate.parity.arithmetic import Arithmetic
-from voxgate.parity.engines.bundled import RUNTIME
-from voxgate.parity.report.result import Report
+from voxgate.model.arithmetic import Arithmetic
+from voxgate.parity.result import Report
 from voxgate.request import Request
 from voxgate.support.flags import flags
-
-ENGINES = ("runtime", "transcribe-cpp", "llama.cpp")
-
-
-def require_engine(name: str, llama_lib: Path | None, flash_attention: bool) -> None:
-    if name not in ENGINES:
-        raise VoxgateError(f"--engine takes one of {', '.join(ENGINES)}.")
-    if name != "llama.cpp" and (llama_lib or not flash_attention):
-        raise VoxgateError("--llama-lib and --no-flash-attn need --engine llama.cpp.")
 
 
 @dataclass(frozen=True)

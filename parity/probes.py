@@ -8,9 +8,9 @@ import numpy as np
 import soxr
 
 from voxgate.audio import load_audio
+from voxgate.engines.engine import Knob
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model.hparams import CHUNK_SAMPLES, SAMPLE_RATE
-from voxgate.parity.engines.engine import Knob
 from voxgate.request import Request
 
 MAX_SECONDS = 900  # enough to cross the widest window, which takes 655 s

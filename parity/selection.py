@@ -8,7 +8,7 @@ from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import TEXT, TOKENS, Gate, Graph, Side, inner_gates, inside, logits_gate, steps_of
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.report.result import ClipResult, Fault, GateResult, Status
+from voxgate.parity.result import ClipResult, Fault, GateResult, Status
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from voxgate.files.dumps import Dump
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model import gates
 from voxgate.parity.options import Options
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 from voxgate.parity.selection import Selection
 from voxgate.request import Request
 from voxgate.support import cache

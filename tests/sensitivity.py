@@ -15,10 +15,10 @@ from tests import helpers
 from tests.planted import PLANTS, TOKENS_KEPT, Plant, after, before
 from voxgate import runtime
 from voxgate.audio import load_audio
-from voxgate.parity.engines.engine import Job
-from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
+from voxgate.engines.engine import Job
+from voxgate.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults.symptoms import FAULTS
-from voxgate.parity.report.result import Report, Screened
+from voxgate.parity.result import Report, Screened
 from voxgate.runtime.layers import Attention, Linear
 
 

@@ -23,13 +23,13 @@ import torch
 from tests.helpers import LONG, SHORT, EditedGguf, awkward_folder, checked, gguf, hf_inputs, hf_model, model, wav
 from voxgate import api, runtime
 from voxgate.audio import load_audio
+from voxgate.comparison import rates, running, store, tasks, views
+from voxgate.comparison.compare import compare
+from voxgate.comparison.normalising import AGAINST_SOURCE, against_references, characters
+from voxgate.comparison.options import CompareOptions
 from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import clip_text
 from voxgate.model.catalog import catalog
-from voxgate.parity.quality import rates, running, store, tasks, views
-from voxgate.parity.quality.compare import compare
-from voxgate.parity.quality.normalising import AGAINST_SOURCE, against_references, characters
-from voxgate.parity.quality.options import CompareOptions
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.parity.reference.weights import short_name
 from voxgate.parity.report import summary
@@ -306,7 +306,7 @@ def report_of(cli, *arguments):
     return result.status, json.loads(Path("r.json").read_text())
 
 
-@pytest.mark.parametrize("moment", ["voxgate.runtime.load", "voxgate.parity.quality.models.identities"])
+@pytest.mark.parametrize("moment", ["voxgate.runtime.load", "voxgate.comparison.models.identities"])
 def test_a_file_that_is_replaced_midway_leaves_nothing_wrong_in_the_cache(moment, own_cache, cli, monkeypatch):
     source, first, second = own_cache
     shutil.copy(first, "m.gguf")
@@ -335,7 +335,7 @@ def test_a_damaged_file_fails_and_an_unfinished_run_leaves_no_result(cli, monkey
     assert (status, found["passed"], found["recommended"]) == (2, False, None) and "no such model" in found["error"]
     assert "Recommended" not in Path("r.md").read_text() + Path("r.html").read_text()
     assert report_of(cli, *right)[1]["passed"]
-    monkeypatch.setattr("voxgate.parity.quality.compare.compare", lambda _: sys.exit(143))
+    monkeypatch.setattr("voxgate.comparison.compare.compare", lambda _: sys.exit(143))
     assert not report_of(cli, *right)[1]["passed"]
 
 

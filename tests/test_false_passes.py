@@ -28,8 +28,8 @@ from tests.helpers import (
 from tests.planted import after, picking, planted_dump, repeat_guard
 from voxgate import runtime
 from voxgate.audio import load_audio
-from voxgate.parity.engines.engine import Job
-from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
+from voxgate.engines.engine import Job
+from voxgate.engines.transcribe_cpp import TranscribeCpp
 from voxgate.parity.faults import vouching
 from voxgate.parity.report import summary
 from voxgate.request import Request

@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import DATA, SHORT, assert_passes, checked, dumped, editing_json, model
 from voxgate import api
 from voxgate.files.dumps import Dump
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 
 
 @pytest.mark.parametrize("archive", sorted(DATA.glob("format-*.tar.xz")) or ["none"], ids=lambda path: Path(path).name)

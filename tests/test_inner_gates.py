@@ -13,7 +13,7 @@ from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import inner_gates
 from voxgate.parity.export import export_reference
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 from voxgate.request import Request
 
 PLACES = ["enc.conv", "enc.block.0", "dec.block.1", "dec.block.2"]

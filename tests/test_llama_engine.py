@@ -17,12 +17,12 @@ from cffi import FFI
 
 from tests.helpers import LONG, SHORT, EditedGguf, assert_passes, checked, excerpt, faults_of, llama_pair, model
 from voxgate import api
+from voxgate.engines.llama_cpp.builds import find_build
+from voxgate.engines.llama_cpp.declarations import declarations
 from voxgate.files.gguf_file import GgufFile
 from voxgate.files.layouts.pairing import twin_path
 from voxgate.fixtures.probes import clip_text
-from voxgate.parity.engines.llama_cpp.builds import find_build
-from voxgate.parity.engines.llama_cpp.declarations import declarations
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 from voxgate.request import Request
 
 ON_PATH = shutil.which("llama-mtmd-cli")

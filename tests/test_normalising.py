@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from voxgate.parity.quality.normalising import AGAINST_SOURCE, against_references
-from voxgate.parity.quality.rates import Errors
-from voxgate.parity.quality.scoring import _outcome
-from voxgate.parity.quality.tasks import Heard, Said
+from voxgate.comparison.normalising import AGAINST_SOURCE, against_references
+from voxgate.comparison.rates import Errors
+from voxgate.comparison.scoring import _outcome
+from voxgate.comparison.tasks import Heard, Said
 from voxgate.request import Request
 
 # A text, the same words written otherwise, a text with other words, and how many of how many words those change.

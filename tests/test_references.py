@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from voxgate.audio.folders import find_recordings
+from voxgate.comparison.references import find_references
+from voxgate.comparison.segments import WHOLE, Segment
+from voxgate.comparison.tables import Line, read_lines
 from voxgate.errors import VoxgateError
-from voxgate.parity.quality.references import find_references
-from voxgate.parity.quality.segments import WHOLE, Segment
-from voxgate.parity.quality.tables import Line, read_lines
 
 TEXTS = {"a.wav": 'She said "yes", twice; really.', "né.wav": "Så går det."}
 QUOTED = '"She said ""yes"", twice; really."'

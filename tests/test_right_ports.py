@@ -22,10 +22,10 @@ from tests.sensitivity import round_like_ggml
 from voxgate import api, runtime
 from voxgate.audio import load_audio
 from voxgate.convert.presets import PRESETS
+from voxgate.engines.engine import Job
+from voxgate.engines.transcribe_cpp import TranscribeCpp
 from voxgate.model.gates import Graph
-from voxgate.parity.engines.engine import Job
-from voxgate.parity.engines.transcribe_cpp import TranscribeCpp
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 from voxgate.request import Request
 
 ENGINE = {"engine": "transcribe-cpp"}

@@ -20,8 +20,8 @@ from tests.helpers import SHORT, accepted_by, assert_passes, checked, dumped, fa
 from tests.planted import on_new_stream
 from voxgate import runtime
 from voxgate.audio import load_audio
+from voxgate.engines.command import Command
 from voxgate.files.dumps import Dump
-from voxgate.parity.engines.command import Command
 from voxgate.parity.kit import write_kit
 from voxgate.parity.kit.voxgate_tap import Tap
 from voxgate.request import Request

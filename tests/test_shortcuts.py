@@ -26,9 +26,9 @@ from tests.helpers import (
 from tests.planted import PLANTS, planted_dump
 from voxgate import api
 from voxgate.audio import load_audio
+from voxgate.engines.bundled import RUNTIME
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import HIDDEN, PROJECTED
-from voxgate.parity.engines.bundled import RUNTIME
 from voxgate.parity.judging import search, tree
 from voxgate.parity.judging.trace import Trace
 from voxgate.parity.judging.wording import Wording

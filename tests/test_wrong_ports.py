@@ -30,7 +30,7 @@ from voxgate.parity.export import export_reference
 from voxgate.parity.faults.catalogue import REPLAYED
 from voxgate.parity.options import Options
 from voxgate.parity.report import summary
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 from voxgate.request import Request
 from voxgate.runtime.layers import Block, Linear
 

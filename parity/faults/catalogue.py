@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from voxgate.model.arithmetic import Rounding
 from voxgate.model.family import CHUNKED, REALTIME, Family
 from voxgate.model.gates import FUSED, MEL, PROJECTED, STEM
 from voxgate.model.hparams import FRAMES_PER_TOKEN
-from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.faults.forms import Form, KnownFault
 from voxgate.parity.faults.numbers import numbers
 from voxgate.parity.faults.structure import CHOICE_FORMS

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.model.arithmetic import Arithmetic, Rounding
 from voxgate.model.gates import Side
-from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults.evidence import NOISE_SAMPLES
 from voxgate.parity.faults.suspects import MANY_BLOCKS, sampled_rows
 from voxgate.parity.judging.assumptions import Assumptions

@@ -18,7 +18,7 @@ from voxgate.parity.judging.head import could_come_from_the_head
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Comparison, Subject
 from voxgate.parity.reference.model import IDS
-from voxgate.parity.report.result import Fault, GateResult, Status
+from voxgate.parity.result import Fault, GateResult, Status
 
 _SEARCHES_IN_VAIN = 3  # in one stack, after which its other blocks are only replayed with the faults already named
 

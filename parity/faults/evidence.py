@@ -17,7 +17,7 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.distances import row_sizes
 from voxgate.parity.judging.executor import Variation
 from voxgate.parity.judging.scene import Scene, Subject, every
-from voxgate.parity.report.result import Screened
+from voxgate.parity.result import Screened
 
 _FLOAT32_NOISE = 1e-7
 _SMALLEST_SIGNATURE = 3e-7  # one unit of bias in a port's square root could imitate a smaller one

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 
+from voxgate.model.arithmetic import Arithmetic, Rounding
 from voxgate.model.gates import MEL
-from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.faults import evidence
 from voxgate.parity.faults.coarser import coarser_rounding
 from voxgate.parity.faults.forms import Form, KnownFault
@@ -18,7 +18,7 @@ from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.head import could_come_from_the_head
 from voxgate.parity.judging.scene import Comparison, Scene, Subject
-from voxgate.parity.report.result import Screened
+from voxgate.parity.result import Screened
 
 _NOISE_SLACK = 1.5
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
+from voxgate.model.arithmetic import Rounding
 from voxgate.model.family import Family
-from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.reference.model import Case
 from voxgate.parity.reference.patch import Patch
 from voxgate.parity.reference.patches import MakePatch

@@ -18,7 +18,7 @@ from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.distances import heat_map
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Subject
-from voxgate.parity.report.result import Screened, Status
+from voxgate.parity.result import Screened, Status
 
 _SCREENED_BLOCKS = 4  # of each stack
 _OPEN = (Screened.CANNOT_TELL, Screened.PRESENT)

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.model.arithmetic import Rounding
 from voxgate.model.catalog import catalog
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.arithmetic import Rounding
 from voxgate.parity.faults.forms import Form, KnownFault, Number
 from voxgate.parity.reference.model import ALL_LOGITS, Case
 from voxgate.parity.reference.patch import Patch

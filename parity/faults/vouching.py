@@ -15,7 +15,7 @@ from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Subject
 from voxgate.parity.judging.shortcuts import influence
 from voxgate.parity.reference.stage import Stage
-from voxgate.parity.report.result import GateResult, Screened, Status
+from voxgate.parity.result import GateResult, Screened, Status
 
 _NARROW = ROW_FLOOR  # under such a limit, a block that did not show would do next to nothing
 _SAFETY = 4  # later blocks and the last norm may damp what a block adds

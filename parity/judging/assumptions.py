@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from voxgate.parity.arithmetic import Arithmetic
+from voxgate.model.arithmetic import Arithmetic
 from voxgate.parity.faults.forms import Form
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.executor import Variation

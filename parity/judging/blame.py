@@ -10,7 +10,7 @@ from voxgate.parity.judging.distances import MARGIN
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.scene import Subject
 from voxgate.parity.reference.model import IDS
-from voxgate.parity.report.result import Fault, GateResult, Status
+from voxgate.parity.result import Fault, GateResult, Status
 
 
 @dataclass(frozen=True)

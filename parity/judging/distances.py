@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.parity.report.result import Distance, LogitAgreement
+from voxgate.parity.result import Distance, LogitAgreement
 
 TENSOR_FLOOR, ROW_FLOOR = 2e-5, 1e-3
 MARGIN = 3  # over the imitation's own error

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
+from voxgate.engines.engine import Candidate
 from voxgate.model.gates import TOKENS
 from voxgate.model.hparams import RIGHT_PAD_TOKENS
 from voxgate.model.vocabulary import CONTROL_TOKENS, EOS
-from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults.forms import KnownFault
 from voxgate.parity.faults.symptoms import REPEAT_GUARD, final_repeats
 from voxgate.parity.judging.choices import Choice
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.measuring import Measured
-from voxgate.parity.report.result import Status
+from voxgate.parity.result import Status
 
 _CAPS = ("max_tokens", "budget", "context")
 _ENDLESS = 256  # tokens; no speech loops for so long, so a port may give up there and say so

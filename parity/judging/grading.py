@@ -10,7 +10,7 @@ from voxgate.parity.judging.distances import MARGIN, TENSOR_FLOOR, Limits
 from voxgate.parity.judging.scene import Comparison, Scene, Subject
 from voxgate.parity.reference.model import IDS, SAMPLES
 from voxgate.parity.reference.weights import EMBEDDING
-from voxgate.parity.report.result import GateResult, Status
+from voxgate.parity.result import GateResult, Status
 
 
 def _is_exact_lookup(scene: Scene, gate: Gate, limits: Limits) -> bool:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.model.arithmetic import Arithmetic, Rounding
 from voxgate.model.gates import MEL
-from voxgate.parity.arithmetic import Arithmetic, Rounding
 from voxgate.parity.judging.conventions import Convention
 from voxgate.parity.judging.ggml_imitation import INPUT_ROUNDING, attention_summed_in_f16, product_in_f16_lanes
 from voxgate.parity.judging.rounding import Rounder, Seed, dithered, factors, to_bf16, to_f16, to_f32

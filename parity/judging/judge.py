@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from voxgate.engines.engine import Candidate
 from voxgate.model.gates import PROMPT, TEXT, TOKENS, Side
-from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults.diagnosis import Diagnosis, diagnose
 from voxgate.parity.faults.screening import screen, screened
 from voxgate.parity.judging import blame, decoding
@@ -18,7 +18,7 @@ from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.judging.recomputing import Recomputer, Traces
 from voxgate.parity.judging.text import judge_text, judge_text_alone
 from voxgate.parity.judging.tokens import TokenJudge
-from voxgate.parity.report.result import GateResult, Screened, Status
+from voxgate.parity.result import GateResult, Screened, Status
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.judging.recomputing import Recomputer
 from voxgate.parity.judging.scene import Anchor, Scene, Subject, logits_subject
 from voxgate.parity.reference.model import ALL_LOGITS
-from voxgate.parity.report.result import Distance, GateResult, Status
+from voxgate.parity.result import Distance, GateResult, Status
 from voxgate.support.terminal import progress as shown
 
 _ABSURD = 1000  # times the reference's largest value

@@ -12,7 +12,7 @@ from voxgate.parity.judging.blame import Outcome, failing
 from voxgate.parity.judging.decoding import prompt_for
 from voxgate.parity.judging.reader import Reader, Unreadable
 from voxgate.parity.reference.model import Case
-from voxgate.parity.report.result import ClipResult, Fault, GateResult, Status
+from voxgate.parity.result import ClipResult, Fault, GateResult, Status
 
 
 def first_difference(found: Sequence[object], wanted: Sequence[object]) -> int:

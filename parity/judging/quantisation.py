@@ -6,7 +6,7 @@ from voxgate.model.gates import HIDDEN, TOKENS
 from voxgate.parity.judging.choices import weigh
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.trace import Trace
-from voxgate.parity.report.result import ChangedToken, ClipResult
+from voxgate.parity.result import ChangedToken, ClipResult
 
 
 def with_changed_tokens(clip: ClipResult, measured: Measured) -> ClipResult:

@@ -12,7 +12,7 @@ from voxgate.parity.judging.follower import Follower
 from voxgate.parity.judging.grading import grade
 from voxgate.parity.judging.scene import Anchor, Comparison, Scene, Subject
 from voxgate.parity.judging.trace import Trace, digest_rows
-from voxgate.parity.report.result import Distance, GateResult
+from voxgate.parity.result import Distance, GateResult
 from voxgate.support import cache
 
 

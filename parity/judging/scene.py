@@ -16,7 +16,7 @@ from voxgate.parity.judging.executor import Executor, Variation, plan
 from voxgate.parity.judging.reader import Reader
 from voxgate.parity.reference.model import IDS, SAMPLES, Case
 from voxgate.parity.reference.stage import Stage
-from voxgate.parity.report.result import Distance
+from voxgate.parity.result import Distance
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from voxgate.parity.arithmetic import Arithmetic, Rounding
+from voxgate.model.arithmetic import Arithmetic, Rounding
 from voxgate.parity.judging.distances import ROW_FLOOR, TENSOR_FLOOR, Limits
 from voxgate.parity.judging.scene import Segment
 from voxgate.parity.judging.trace import Trace
 from voxgate.parity.reference.stage import Stage
-from voxgate.parity.report.result import Distance, GateResult, Status
+from voxgate.parity.result import Distance, GateResult, Status
 from voxgate.support import cache
 
 _WELL_UNDER = 4  # leaves room for a stage that triples the error of its input

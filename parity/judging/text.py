@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from voxgate.engines.engine import Candidate
 from voxgate.files.dumps import TEXT_FILE
 from voxgate.model.gates import TEXT
 from voxgate.model.vocabulary import EOS
-from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults import symptoms
 from voxgate.parity.judging.assumptions import Assumptions
 from voxgate.parity.judging.blame import Outcome, failing
@@ -18,7 +18,7 @@ from voxgate.parity.judging.prompt import first_difference, with_causes
 from voxgate.parity.judging.search import BRANCHES, spelling_path
 from voxgate.parity.judging.tokens import own_logits
 from voxgate.parity.judging.wording import Wording, plain
-from voxgate.parity.report.result import GateResult, Status
+from voxgate.parity.result import GateResult, Status
 
 _WIDENINGS = 3
 

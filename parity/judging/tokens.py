@@ -7,10 +7,10 @@ from functools import cached_property
 
 from torch import Tensor
 
+from voxgate.engines.engine import Candidate
+from voxgate.model.arithmetic import Rounding
 from voxgate.model.gates import HIDDEN, MEL, TEXT, TOKENS
 from voxgate.model.vocabulary import EOS
-from voxgate.parity.arithmetic import Rounding
-from voxgate.parity.engines.engine import Candidate
 from voxgate.parity.faults.diagnosis import Diagnosis
 from voxgate.parity.faults.symptoms import NOT_ARGMAX
 from voxgate.parity.judging import blame
@@ -22,7 +22,7 @@ from voxgate.parity.judging.decoding import stepwise, weigh_unaided
 from voxgate.parity.judging.ending import Ending, judge_ending
 from voxgate.parity.judging.measuring import Measured
 from voxgate.parity.judging.wording import plain
-from voxgate.parity.report.result import Fault, GateResult, Status
+from voxgate.parity.result import Fault, GateResult, Status
 
 # A port may take the argmax of log-probabilities in its own type, where two close ones become equal.
 _LAST_BIT = {Rounding.BF16: 2**-7, Rounding.F16: 2**-10}

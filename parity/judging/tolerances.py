@@ -8,7 +8,7 @@ from pathlib import Path
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import Graph, inner_gates, step_of
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.report.result import ClipResult, Fault, Status
+from voxgate.parity.result import ClipResult, Fault, Status
 from voxgate.support.settings import Settings
 
 _MEASURES = ("max_abs", "mean_abs")

@@ -10,7 +10,7 @@ from voxgate.parity.faults.symptoms import COARSER, FAULTS
 from voxgate.parity.faults.vouching import vouch
 from voxgate.parity.judging.blame import Outcome
 from voxgate.parity.judging.judge import Judgement
-from voxgate.parity.report.result import Blame, ClipResult, Fault, GateResult, Status
+from voxgate.parity.result import Blame, ClipResult, Fault, GateResult, Status
 
 _SPREAD = 5  # by which one mistake's error may differ from block to block
 _MANY_BLOCKS = 4  # unexplained ones in a stack, which are one mistake even if some others hold

@@ -1,1 +1,1 @@
-"""`voxgate compare`: what the types of a file cost in transcripts and in KL divergence, over many clips."""
+"""The import paths under which the docs first showed `compare`."""

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from voxgate import __version__
 from voxgate.parity.report import summary
-from voxgate.parity.report.result import Fault, GateResult, Report, Status, Verdict
+from voxgate.parity.result import Fault, GateResult, Report, Status, Verdict
 from voxgate.support.terminal import printable
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from voxgate.files.findings import Finding
-from voxgate.parity.report.result import Blame, Fault
+from voxgate.parity.result import Blame, Fault
 
 
 def _series(finding: Finding) -> str:

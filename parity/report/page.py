@@ -4,11 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from voxgate.parity.report import summary, text
-from voxgate.parity.report.result import GateResult, Report
-from voxgate.support.terminal import printable
+from voxgate.parity.result import GateResult, Report
+from voxgate.support.markup import rendered
 
 _WIDTH, _HEIGHT = 900, 230
 _SECTIONS = {"enc.block.0.out": "encoder", "dec.block.0.out": "decoder", "dec.out_before_head": "logits"}
@@ -66,14 +64,6 @@ def _heat(result: GateResult) -> dict[str, Any]:
         if value > peak / 100
     ]
     return {"gate": result, "cells": cells, "width": len(grid), "height": len(grid[0]), "peak": peak}
-
-
-def rendered(template: Path, **values: object) -> str:
-    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    return printable(environment.get_template(template.name).render(values))
 
 
 def as_html(report: Report) -> str:

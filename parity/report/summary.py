@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from voxgate.errors import some
-from voxgate.parity.report.result import (
+from voxgate.parity.result import (
     Blame,
     Distance,
     Fault,

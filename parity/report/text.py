@@ -11,7 +11,8 @@ from rich.text import Text
 
 from voxgate.parity.judging.distances import MARGIN
 from voxgate.parity.report import summary
-from voxgate.parity.report.result import GateResult, Report, Status, Verdict
+from voxgate.parity.result import GateResult, Report, Status, Verdict
+from voxgate.support.markup import inert
 from voxgate.support.terminal import one_line, write
 
 _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "yellow"}
@@ -74,10 +75,6 @@ def _print(console: Console, report: Report, verbose: bool) -> None:
         console.print(Text(one_line(line)))
     if not report.passed:
         console.print(Text(f"Reproduce: {one_line(report.command)}"))
-
-
-def inert(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&|~#!$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text))
 
 
 def markdown(report: Report) -> str:

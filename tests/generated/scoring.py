@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tests.generated.plants import Plant
-from voxgate.parity.report.result import Report
+from voxgate.parity.result import Report
 
 NAMED_WITHIN = 0.02
 MISNAMED_BEYOND = {"f32": 0.02, "ggml": 0.2}

@@ -47,11 +47,11 @@ def compare(paths: tuple[Path, ...], audio: tuple[Path, ...], **given: Any) -> i
     """Find the smallest file that still says what its source says."""
     from voxgate.api import Build
     from voxgate.audio.folders import SUFFIXES
-    from voxgate.parity.quality import views
-    from voxgate.parity.quality.compare import compare
-    from voxgate.parity.quality.options import CompareOptions
-    from voxgate.parity.quality.result import Unfinished
-    from voxgate.parity.report.files import ReportFiles
+    from voxgate.comparison import views
+    from voxgate.comparison.compare import compare
+    from voxgate.comparison.options import CompareOptions
+    from voxgate.comparison.result import Unfinished
+    from voxgate.support.report_files import ReportFiles
 
     # A shell spreads `--audio *.wav` over many arguments.
     more_audio = [path for path in paths if path.suffix.lower() in SUFFIXES or os.path.isdir(path)]

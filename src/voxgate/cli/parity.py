@@ -75,7 +75,8 @@ def check(verbose: bool, **given: Any) -> int:
     options.prepare()
     from voxgate.parity.check import check
     from voxgate.parity.report import text
-    from voxgate.parity.report.files import FORMATS, ReportFiles
+    from voxgate.parity.report.files import FORMATS
+    from voxgate.support.report_files import ReportFiles
 
     files = ReportFiles(FORMATS, paths, options.inputs())
     with files.running(lambda reason: replace(options.report(), error=reason)):

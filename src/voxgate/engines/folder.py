@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from voxgate.engines import transcribe_cpp
+from voxgate.engines.engine import Candidate, Engine, Job
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import logits_gate, steps_of
-from voxgate.parity.engines import transcribe_cpp
-from voxgate.parity.engines.engine import Candidate, Engine, Job
 
 
 class DumpFolder(Engine):

@@ -12,11 +12,11 @@ import torch
 
 from voxgate import runtime
 from voxgate.audio.opening import read_audio
+from voxgate.comparison.content import Content, holding
+from voxgate.comparison.segments import Segment
+from voxgate.engines.engine import Job, Transcriber
 from voxgate.errors import VoxgateError
 from voxgate.model.hparams import SAMPLE_RATE, TOKEN_MS
-from voxgate.parity.engines.engine import Job, Transcriber
-from voxgate.parity.quality.content import Content, holding
-from voxgate.parity.quality.segments import Segment
 from voxgate.request import Request
 from voxgate.runtime import forcing
 from voxgate.runtime.model import Model

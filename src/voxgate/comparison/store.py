@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from voxgate.parity.quality.tasks import Heard, Said
+from voxgate.comparison.tasks import Heard, Said
 from voxgate.support import cache
 
 Result = TypeVar("Result", Heard, Said)

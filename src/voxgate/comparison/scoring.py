@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from voxgate.parity.quality import normalising, rates
-from voxgate.parity.quality.clips import Clip
-from voxgate.parity.quality.options import CompareOptions
-from voxgate.parity.quality.rates import Errors
-from voxgate.parity.quality.result import ClipDifference, FileResult, Identity
-from voxgate.parity.quality.tasks import Heard, Said
+from voxgate.comparison import normalising, rates
+from voxgate.comparison.clips import Clip
+from voxgate.comparison.options import CompareOptions
+from voxgate.comparison.rates import Errors
+from voxgate.comparison.result import ClipDifference, FileResult, Identity
+from voxgate.comparison.tasks import Heard, Said
 
 _WORST_CLIPS = 5
 _RAN_AWAY = ("repetition", "budget")

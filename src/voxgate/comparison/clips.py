@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from voxgate.audio.folders import Found, find_recordings
+from voxgate.comparison.content import Content
+from voxgate.comparison.references import References, find_references
+from voxgate.comparison.segments import WHOLE, Segment
 from voxgate.errors import VoxgateError
-from voxgate.parity.quality.content import Content
-from voxgate.parity.quality.references import References, find_references
-from voxgate.parity.quality.segments import WHOLE, Segment
 
 
 @dataclass(frozen=True)

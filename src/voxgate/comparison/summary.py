@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import PureWindowsPath
 
+from voxgate.comparison.result import Comparison, FileResult, Interval
 from voxgate.errors import some
-from voxgate.parity.quality.result import Comparison, FileResult, Interval
 
 _FEWEST_CLIPS, _FEWEST_WORDS = 20, 300  # under which an interval is itself a guess
 _WARNINGS_SHOWN = 5

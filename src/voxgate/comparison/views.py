@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from voxgate import __version__
-from voxgate.parity.quality import page, summary
-from voxgate.parity.quality.result import ClipDifference, Comparison, Unfinished
-from voxgate.parity.report.files import Format
-from voxgate.parity.report.text import inert
+from voxgate.comparison import page, summary
+from voxgate.comparison.result import ClipDifference, Comparison, Unfinished
+from voxgate.support.markup import inert
+from voxgate.support.report_files import Format
 from voxgate.support.terminal import one_line, write
 
 _CHANGES_SHOWN, _LONGEST_CHANGE = 3, 40

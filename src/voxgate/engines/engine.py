@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from voxgate.files.dumps import Dump
+from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import Gate, Graph
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.arithmetic import Arithmetic
 from voxgate.request import Request
 
 DECODED_TOKENS = 32  # of a 2507 model, unless --max-tokens says otherwise

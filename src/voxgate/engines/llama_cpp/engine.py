@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
+from voxgate.engines.child import run_worker
+from voxgate.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Job, Transcriber
+from voxgate.engines.llama_cpp.builds import find_build
+from voxgate.engines.llama_cpp.orders import Orders
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
+from voxgate.model.arithmetic import Arithmetic, ggml_rounding
 from voxgate.model.hparams import SAMPLE_RATE
-from voxgate.parity.arithmetic import Arithmetic, ggml_rounding
-from voxgate.parity.engines.child import run_worker
-from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Job, Transcriber
-from voxgate.parity.engines.llama_cpp.builds import find_build
-from voxgate.parity.engines.llama_cpp.orders import Orders
 from voxgate.request import Request
 from voxgate.support import cache
 

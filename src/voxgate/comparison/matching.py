@@ -15,8 +15,8 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from voxgate.audio.folders import SUFFIXES
+from voxgate.comparison.tables import Line
 from voxgate.errors import VoxgateError, some
-from voxgate.parity.quality.tables import Line
 
 Parts = tuple[str, ...]
 

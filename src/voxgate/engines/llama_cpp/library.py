@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from cffi import FFI
 
-from voxgate.parity.engines.llama_cpp.builds import LlamaBuild
-from voxgate.parity.engines.llama_cpp.declarations import declarations
+from voxgate.engines.llama_cpp.builds import LlamaBuild
+from voxgate.engines.llama_cpp.declarations import declarations
 
 _FUNCTIONS = """
     ggml_backend_load_all_from_path ggml_backend_tensor_get ggml_nbytes ggml_op_desc

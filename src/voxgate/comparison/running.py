@@ -7,8 +7,8 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from voxgate.comparison.tasks import Unheard, code_digest, run_elsewhere, run_here
 from voxgate.errors import VoxgateError
-from voxgate.parity.quality.tasks import Unheard, code_digest, run_elsewhere, run_here
 from voxgate.support.terminal import log
 
 Call = tuple[Any, ...]  # a task, and the arguments of its `run`

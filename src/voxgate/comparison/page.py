@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from voxgate.parity.quality import summary
-from voxgate.parity.quality.result import Comparison, FileResult, Interval, Unfinished
-from voxgate.parity.report.page import rendered
+from voxgate.comparison import summary
+from voxgate.comparison.result import Comparison, FileResult, Interval, Unfinished
+from voxgate.support.markup import rendered
 from voxgate.support.terminal import one_line
 
 _WIDTH, _HEIGHT = 400, 220

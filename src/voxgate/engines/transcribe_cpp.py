@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from voxgate.engines.child import run_worker
+from voxgate.engines.engine import DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
+from voxgate.model.arithmetic import Arithmetic, Rounding, ggml_rounding
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
 from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
-from voxgate.parity.arithmetic import Arithmetic, Rounding, ggml_rounding
-from voxgate.parity.engines.child import run_worker
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.request import Request
 
 _SIDECAR_KEYS = {"name", "stage", "shape", "dtype", "layout", "min", "max", "mean", "source"}

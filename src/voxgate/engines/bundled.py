@@ -10,10 +10,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from voxgate.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
-from voxgate.parity.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Engine, Job
 from voxgate.support.children import Child
 from voxgate.support.terminal import log
 

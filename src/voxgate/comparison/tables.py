@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from voxgate.comparison.segments import WHOLE, Segment
 from voxgate.errors import VoxgateError
-from voxgate.parity.quality.segments import WHOLE, Segment
 from voxgate.support.settings import parse_object
 
 MAX_BYTES = 1 << 30  # Common Voice's largest table has 0.6 GB

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from voxgate import api, convert
+from voxgate.comparison.content import Content
+from voxgate.comparison.options import CompareOptions
+from voxgate.comparison.result import Identity
+from voxgate.conversions import converted, require_layout
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.verify import verify_files
 from voxgate.errors import VoxgateError, some
 from voxgate.files.gguf_file import Keys
 from voxgate.files.model_files import ModelFiles, main_files
 from voxgate.model.catalog import catalog
-from voxgate.parity.conversions import converted, require_layout
-from voxgate.parity.quality.content import Content
-from voxgate.parity.quality.options import CompareOptions
-from voxgate.parity.quality.result import Identity
 from voxgate.support import cache
 from voxgate.support.hub import run_folder
 from voxgate.support.snapshots import reading

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from voxgate.engines.engine import PortFailed
 from voxgate.errors import VoxgateError
-from voxgate.parity.engines.engine import PortFailed
 from voxgate.support import disks
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from voxgate.engines.llama_cpp.library import Library
+from voxgate.engines.llama_cpp.nodes import NodeTap
+from voxgate.engines.llama_cpp.orders import Orders
 from voxgate.errors import VoxgateError
 from voxgate.files.layouts.llama_cpp_keys import DELAY, text_architecture
 from voxgate.model.hparams import TOKEN_SAMPLES, Hyperparameters
-from voxgate.parity.engines.llama_cpp.library import Library
-from voxgate.parity.engines.llama_cpp.nodes import NodeTap
-from voxgate.parity.engines.llama_cpp.orders import Orders
 
 _BATCH = 512  # llama.cpp's default
 _SPARE_POSITIONS = 1024  # for padding, a surplus chunk and the prompt's own tokens

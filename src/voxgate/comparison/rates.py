@@ -8,7 +8,7 @@ from itertools import groupby
 import jiwer
 import numpy as np
 
-from voxgate.parity.quality.normalising import characters
+from voxgate.comparison.normalising import characters
 
 _RESAMPLES = 2000
 _LOOP = re.compile(r"(.{1,80}?)\1{4,}", re.DOTALL)

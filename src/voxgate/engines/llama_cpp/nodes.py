@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from voxgate.engines.llama_cpp.library import Library
 from voxgate.files.dumps import DumpWriter
 from voxgate.files.layouts.llama_cpp_names import stored_name
 from voxgate.model.gates import ENCODED, FUSED, HIDDEN, MEL, PROJECTED, STEM, Graph, Part, Side, block_gate
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.engines.llama_cpp.library import Library
 
 # By a node's name less its block's number. Where several nodes are one gate, the last counts.
 _OF_AUDIO_BLOCKS = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxgate.audio.folders import found_within
+from voxgate.comparison.matching import Reference, match, stem
+from voxgate.comparison.segments import Segment
+from voxgate.comparison.tables import LIBRISPEECH_SUFFIX, Line, read_lines, read_text
 from voxgate.errors import VoxgateError, could_not_run
 from voxgate.files.transcript_log import TranscriptLogs
-from voxgate.parity.quality.matching import Reference, match, stem
-from voxgate.parity.quality.segments import Segment
-from voxgate.parity.quality.tables import LIBRISPEECH_SUFFIX, Line, read_lines, read_text
 from voxgate.support.terminal import log
 
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from cffi import CDefError
 
+from voxgate.engines.llama_cpp.builds import find_build
+from voxgate.engines.llama_cpp.library import Library
+from voxgate.engines.llama_cpp.nodes import NodeTap
+from voxgate.engines.llama_cpp.orders import Orders
+from voxgate.engines.llama_cpp.session import Session
 from voxgate.errors import VoxgateError, could_not_run
 from voxgate.files.dumps import DumpWriter
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
 from voxgate.files.model_files import ModelFiles
 from voxgate.model.gates import PROMPT, TOKENS, logits_gate
 from voxgate.model.vocabulary import AUDIO
-from voxgate.parity.engines.llama_cpp.builds import find_build
-from voxgate.parity.engines.llama_cpp.library import Library
-from voxgate.parity.engines.llama_cpp.nodes import NodeTap
-from voxgate.parity.engines.llama_cpp.orders import Orders
-from voxgate.parity.engines.llama_cpp.session import Session
 from voxgate.request import Request
 
 _NO_TOKEN, _STEP_FAILED = -1, -2

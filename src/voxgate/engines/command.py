@@ -8,13 +8,13 @@ from pathlib import Path
 
 import soundfile
 
+from voxgate.engines.engine import DECODED_TOKENS, Candidate, Engine, Job, Knob, PortFailed
+from voxgate.engines.folder import DumpFolder
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
 from voxgate.model.gates import LOGITS, Graph, inner_gates, steps_of
 from voxgate.model.hparams import SAMPLE_RATE, TOKEN_MS
-from voxgate.parity.engines.engine import DECODED_TOKENS, Candidate, Engine, Job, Knob, PortFailed
-from voxgate.parity.engines.folder import DumpFolder
 from voxgate.request import Request
 from voxgate.support.children import Child
 
