@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 from voxgate import api, convert
@@ -9,8 +10,9 @@ from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.writer import write
 from voxgate.errors import VoxgateError
 from voxgate.files.model_files import ModelFiles
-from voxgate.parity.judging.trace import environment_digest
 from voxgate.support import cache
+
+_LIBRARIES = ("gguf", "ml-dtypes", "numpy", "transcribe-cpp")  # the last has ggml's quantiser
 
 
 def open_for_converting(source: str | Path, build: api.Build, files: Sequence[api.Build]) -> Checkpoint:
@@ -21,9 +23,10 @@ def open_for_converting(source: str | Path, build: api.Build, files: Sequence[ap
 def converted(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
     checkpoint = build.labelled(checkpoint)
     converter = cache.digest_code(Path(convert.__file__).parent)
+    libraries = list(map(version, _LIBRARIES))
     identity = [source and replace(source, folder=Path()) for source in (checkpoint.source, checkpoint.base)]
     choices = build.type.upper(), list(build.type_for), build.layout_for(checkpoint.hp.family)
-    key = cache.digest(environment_digest(), converter, checkpoint.files.digest, identity, checkpoint.card, choices)
+    key = cache.digest(libraries, converter, checkpoint.files.digest, identity, checkpoint.card, choices)
     entry = cache.entry("gguf", key, lambda folder: write([api.plan_for(checkpoint, build)], folder))
     main = min(entry.glob("*.gguf"), key=lambda path: len(path.name))  # an mmproj's name is longer
     return ModelFiles.open(main)

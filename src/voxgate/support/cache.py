@@ -22,7 +22,7 @@ KEPT_DAYS = 14
 OTHER_DISK = "point VOXGATE_CACHE at another disk"
 _SEAL = ".voxgate-entry"  # empty while the entry is built, and then the digest of its files
 _PACKAGE = Path(voxgate.__file__).parent
-_NOT_SHARED = ("cli", "convert", "fixtures", "parity", "runtime")
+_SHARED = ("api.py", "audio", "errors.py", "files", "model", "request.py", "support")
 
 
 def root() -> Path:
@@ -54,7 +54,7 @@ def digest_content(path: Path) -> str:
 @cache
 def digest_code(*folders: Path) -> str:
     """A digest of the shared modules and these folders: between releases, a version number would not change."""
-    shared = [path for path in _PACKAGE.iterdir() if path.name not in _NOT_SHARED]
+    shared = [_PACKAGE / name for name in _SHARED]
     found = [path for home in sorted([*shared, *folders]) for path in (home, *sorted(home.rglob("*")))]
     return digest_files(path for path in found if path.is_file() and "__pycache__" not in path.parts)
 
