@@ -12,9 +12,9 @@ from tests.helpers import SHORT, checked, hf_model, model
 from voxgate.audio import load_audio
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.gates import Graph
-from voxgate.parity.faults import vouching
-from voxgate.parity.judging.executor import Executor
-from voxgate.parity.judging.trace import digest_rows
+from voxgate.parity.explain import skipped_blocks as vouching
+from voxgate.parity.replay.executor import Executor
+from voxgate.parity.replay.trace import digest_rows
 from voxgate.request import Request
 
 NAME = "trained-2507"
@@ -73,8 +73,8 @@ def verdict(block, arithmetic, gates, tokens, work):
         return open_blocks(*arguments[:-1], [stage for stage in arguments[-1] if stage.gate == block])
 
     with (
-        mock.patch("voxgate.parity.faults.suspects.Search.leads", return_value=()),
-        mock.patch("voxgate.parity.faults.explaining.coarser_rounding", return_value=None),
+        mock.patch("voxgate.parity.explain.search.Search.leads", return_value=()),
+        mock.patch("voxgate.parity.explain.naming.coarser_rounding", return_value=None),
         mock.patch.object(vouching, "_open_blocks", only_this_one),
     ):
         options = {"arithmetic": arithmetic, "request": request, "gate": selected, "screen": False}

@@ -24,24 +24,24 @@ from voxgate.files.model_files import ModelFiles
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import DEFAULT_STEPS, MEL, TEXT, Graph
 from voxgate.parity import coverage
-from voxgate.parity.faults.symptoms import FAULTS
-from voxgate.parity.judging.assumptions import Assumptions
-from voxgate.parity.judging.conventions import Convention
-from voxgate.parity.judging.judge import Judge
-from voxgate.parity.judging.prompt import at_another_delay, other_delay_ms
-from voxgate.parity.judging.quantisation import with_changed_tokens
-from voxgate.parity.judging.reader import Reader
-from voxgate.parity.judging.recomputing import Traces
-from voxgate.parity.judging.storage import FileStorage
-from voxgate.parity.judging.tolerances import Tolerances
-from voxgate.parity.judging.trace import Trace
-from voxgate.parity.judging.verdict import conclude
+from voxgate.parity.catalogue.symptoms import FAULTS
+from voxgate.parity.explain.listing import conclude
+from voxgate.parity.judge import Judge
+from voxgate.parity.measure.isolating import Traces
+from voxgate.parity.measure.quantisation import with_changed_tokens
+from voxgate.parity.measure.tolerances import Tolerances
 from voxgate.parity.options import Options
 from voxgate.parity.probes import Probe, given_probes, in_16_bits, thorough_probes
 from voxgate.parity.reference.model import SAMPLES, Reference
+from voxgate.parity.replay.conventions import Convention
+from voxgate.parity.replay.hypothesis import Assumptions
+from voxgate.parity.replay.reader import Reader
+from voxgate.parity.replay.storage import FileStorage
+from voxgate.parity.replay.trace import Trace
 from voxgate.parity.report.merging import merged
 from voxgate.parity.result import ClipResult, Report, Screened
 from voxgate.parity.selection import Selection
+from voxgate.parity.symbols.prompt import at_another_delay, other_delay_ms
 from voxgate.support.devices import prepare_device
 from voxgate.support.snapshots import reading
 from voxgate.support.terminal import log

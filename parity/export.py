@@ -15,10 +15,10 @@ from voxgate.errors import VoxgateError
 from voxgate.files.dumps import REFERENCE, Dump, DumpWriter
 from voxgate.model import gates
 from voxgate.model.hparams import SAMPLE_RATE
-from voxgate.parity.judging.search import greedy
-from voxgate.parity.judging.trace import Trace
+from voxgate.parity.measure.search import greedy
 from voxgate.parity.probes import MAX_SECONDS
 from voxgate.parity.reference.model import ALL_LOGITS, SAMPLES, Reference
+from voxgate.parity.replay.trace import Trace
 from voxgate.request import Request
 from voxgate.support.devices import prepare_device
 from voxgate.support.outputs import Output, claim, replacing

@@ -30,7 +30,7 @@ from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.engines.engine import Job
 from voxgate.engines.transcribe_cpp import TranscribeCpp
-from voxgate.parity.faults import vouching
+from voxgate.parity.explain import skipped_blocks as vouching
 from voxgate.parity.report import summary
 from voxgate.request import Request
 
@@ -64,7 +64,7 @@ def test_wrong_logits_among_many_near_ties(kind, tmp_path, monkeypatch):
     first = np.fromfile(tmp_path / "dec.logits_raw.f32", np.float32)
     wrong = {"zeros": 0 * first, "noise": np.random.default_rng(0).permutation(first), "stale": first}[kind]
     rewritten("dec.logits_raw.gen8", lambda _: wrong)(tmp_path)
-    monkeypatch.setattr("voxgate.parity.judging.decoding.BRANCHES", 1)
+    monkeypatch.setattr("voxgate.parity.measure.decoding.BRANCHES", 1)
     report = checked("2507", candidate=tmp_path, arithmetic="bf16", screen=False)
     assert report.verdict == ("inconclusive" if kind == "stale" else "fail")
     assert ("dump `tokens`" in " ".join(summary.explanation(report))) == (kind == "stale")
@@ -97,8 +97,8 @@ def test_a_skipped_block_under_a_wide_limit(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(
         vouching, "_open_blocks", lambda *args: replay(*args[:-1], [b for b in args[-1] if b.gate == skipped])
     )
-    monkeypatch.setattr("voxgate.parity.faults.suspects.Search.leads", lambda *_: ())
-    monkeypatch.setattr("voxgate.parity.faults.explaining.coarser_rounding", lambda *_: None)
+    monkeypatch.setattr("voxgate.parity.explain.search.Search.leads", lambda *_: ())
+    monkeypatch.setattr("voxgate.parity.explain.naming.coarser_rounding", lambda *_: None)
     with hf_port.modules_by_gate(trained)[skipped].register_forward_hook(lambda _, inputs, __: inputs[0]):
         assert not judged_by_its_logits(trained, tmp_path).passed
 

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import copy_model, dumped, excerpt
 from voxgate.errors import VoxgateError
 from voxgate.fixtures.shapes import SHAPES
-from voxgate.parity.judging.tolerances import Tolerances
+from voxgate.parity.measure.tolerances import Tolerances
 
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-be"]
 

@@ -29,12 +29,13 @@ from voxgate.audio import load_audio
 from voxgate.engines.bundled import RUNTIME
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import HIDDEN, PROJECTED
-from voxgate.parity.judging import search, tree
-from voxgate.parity.judging.trace import Trace
-from voxgate.parity.judging.wording import Wording
-from voxgate.parity.reference import savings, stage, weights
+from voxgate.parity.measure import search
+from voxgate.parity.measure.port_text import Wording
+from voxgate.parity.reference import stage, weights
 from voxgate.parity.reference.model import Reference
 from voxgate.parity.reference.stage import Loaded
+from voxgate.parity.replay import savings, tree
+from voxgate.parity.replay.trace import Trace
 from voxgate.request import Request
 from voxgate.runtime.layers import Norm
 

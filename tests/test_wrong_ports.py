@@ -25,9 +25,9 @@ from tests.helpers import (
 from tests.planted import PLANTS, after, masked, planted_dump
 from voxgate import runtime
 from voxgate.audio import load_audio
+from voxgate.parity.catalogue.listed import REPLAYED
 from voxgate.parity.check import check
 from voxgate.parity.export import export_reference
-from voxgate.parity.faults.catalogue import REPLAYED
 from voxgate.parity.options import Options
 from voxgate.parity.report import summary
 from voxgate.parity.result import Status
@@ -268,7 +268,7 @@ def test_selected_gates(cli, tmp_path, monkeypatch):
     halfway = status("enc.*", "proj.out").out
     assert "FAIL at proj.out" in halfway and "did not dump them: enc.block.1.out," in halfway
     status("encoder.*").refused("matches no gate")
-    monkeypatch.setattr("voxgate.parity.faults.suspects.Search.leads", lambda *_: ())  # no name is asked for
+    monkeypatch.setattr("voxgate.parity.explain.search.Search.leads", lambda *_: ())  # no name is asked for
     # A gate that is left out must not vouch for the one after it.
     dumped("2507", tmp_path / "dump", excerpt(1))
     assert status("dec.logits_raw").status == 1

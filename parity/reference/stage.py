@@ -14,12 +14,12 @@ from torch.func import functional_call
 
 from voxgate.model.gates import Part, Side
 from voxgate.model.hparams import Stack
-from voxgate.parity.reference.inner import Taps
-from voxgate.parity.reference.overrides import Overrides
-from voxgate.parity.reference.patch import Patch
-from voxgate.parity.reference.rope import Rope
-from voxgate.parity.reference.savings import LARGE, EarlierProducts, SomeRows, faster_products
 from voxgate.parity.reference.weights import Loader, adapted
+from voxgate.parity.replay.inner import Taps
+from voxgate.parity.replay.overrides import Overrides
+from voxgate.parity.replay.patch import Patch
+from voxgate.parity.replay.rope import Rope
+from voxgate.parity.replay.savings import LARGE, EarlierProducts, SomeRows, faster_products
 
 
 @dataclass(frozen=True, eq=False)

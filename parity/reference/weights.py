@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from voxgate.parity.reference.savings import LARGE
 from voxgate.parity.reference.tensors import Stored, index
+from voxgate.parity.replay.savings import LARGE
 from voxgate.support import cache
 from voxgate.support.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
 from voxgate.support.settings import Settings

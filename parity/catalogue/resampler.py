@@ -1,0 +1,31 @@
+"""The faults on the way from a recording to 16 kHz mono. Only a probe that the port resamples by itself shows them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from voxgate.model.gates import MEL
+from voxgate.parity.reference.model import Case
+from voxgate.parity.replay import patches as p
+from voxgate.parity.replay import resampling as r
+from voxgate.parity.replay.forms import KnownFault
+
+
+def _fault(id: str, remedy: str, *ways: Callable[[Case], Tensor]) -> KnownFault:
+    patches = (p.around(lambda case, run, _, way=way: run(way(case))) for way in ways)
+    return KnownFault(id, remedy, MEL, tuple(patches), needs="--thorough")
+
+
+_FILTER = "Resample with a low-pass filter, such as soxr's: sound above 8 kHz folds down onto the speech."
+_ALIGNMENTS = (r.aligned_at_the_start, r.aligned_at_centres, r.aligned_at_both_ends)
+# fmt: off
+RESAMPLER = [
+    _fault("resampler-linear", _FILTER, *(partial(r.interpolated, places=places) for places in _ALIGNMENTS)),
+    _fault("resampler-nearest", _FILTER, *(partial(r.interpolated, snap=snap) for snap in (np.floor, np.round))),
+    _fault("channels-not-averaged", "Take the mean of the channels.",
+           *(partial(r.unmixed, mix=mix) for mix in (lambda x: x[:, 0], lambda x: x[:, 1], lambda x: x.sum(1)))),
+]
+# fmt: on
+RESAMPLER_FORMS = [form for fault in RESAMPLER for form in fault.forms]

@@ -1,0 +1,135 @@
+"""The faults that change how many rows a gate has. They are tried only where the length is wrong."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.model.family import REALTIME
+from voxgate.model.gates import ENCODED, MEL, PROJECTED, STEM
+from voxgate.model.hparams import (
+    CHUNK_FRAMES,
+    CHUNK_SAMPLES,
+    FRAMES_PER_TOKEN,
+    HOP,
+    LEFT_PAD_TOKENS,
+    RIGHT_PAD_TOKENS,
+    TOKEN_SAMPLES,
+)
+from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.stage import Stage
+from voxgate.parity.replay import patches as p
+from voxgate.parity.replay.forms import Form, KnownFault
+from voxgate.parity.replay.patch import Patch
+
+Run = Callable[[Tensor], Tensor]
+_LEFT = LEFT_PAD_TOKENS * TOKEN_SAMPLES
+_WINDOW_FRAMES = 2  # a streaming port may hold back the frames whose windows reach past its last sample
+
+
+def _continued(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
+    return run(F.pad(samples, (0, max(0, (frames + _WINDOW_FRAMES) * HOP - len(samples)))))[:frames]
+
+
+def _reflected(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
+    return run(F.pad(samples, (0, max(frames * HOP, _LEFT + len(case.samples)) - len(samples))))[:frames]
+
+
+def _pooled(frames: Tensor) -> Tensor:
+    return F.avg_pool1d(frames.T, 2).T
+
+
+def _pooled_by_chunk(case: Case, stage: Stage) -> Patch:
+    """Each chunk is then projected alone, so the frames that do not fill its last token are lost."""
+
+    def whole_tokens(frames: Tensor) -> Tensor:
+        chunks = frames.split(CHUNK_FRAMES // 2)
+        return torch.cat([chunk[: len(chunk) - len(chunk) % FRAMES_PER_TOKEN] for chunk in chunks])
+
+    change = _pooled if stage.gate == ENCODED else whole_tokens
+    return p.around(lambda _, run, frames: run(change(frames)))(case, stage)
+
+
+def _first_convolution_strided(left_pad: int) -> p.MakePatch:
+    def convolve(original: Callable[..., Tensor], x: Tensor, *args: object) -> Tensor:
+        weight, bias, stride, *rest = args
+        return original(x[..., 2 - left_pad :] if stride == (1,) else x, weight, bias, (2,), *rest)
+
+    return p.call(F.conv1d, convolve)
+
+
+# fmt: off
+LAST_FRAME = KnownFault("mel-last-frame-kept", "Drop the last STFT frame.", MEL)
+LEFT_MISSING = KnownFault("padding-left-missing", "Put 32 tokens of silence before the audio.", MEL,
+                          (p.around(lambda _, run, samples: run(samples[_LEFT:])),
+                           p.around(lambda _, run, samples: run(samples)[_LEFT // HOP :])), REALTIME)
+RIGHT_MISSING = KnownFault("padding-right-missing",
+                           "Fill the last token with silence, then add delay + 11 tokens of it.", MEL)
+UNFILLED = KnownFault("padding-last-token-unfilled",
+                      "Fill the audio's last token with silence, before the delay + 11 tokens of it.", MEL,
+                      needs="audio that ends inside a token")
+MISCOUNTED = KnownFault("padding-right-miscounted",
+                        "Add delay + 11 tokens of silence: a constant number fits one delay only.", MEL,
+                        needs="another delay than the default")
+CHUNK_SURPLUS = KnownFault("padding-chunk-surplus",
+                           "Pad only to the next multiple of 30 s: add no chunk of silence.", MEL,
+                           needs="a clip of exactly 30 s, if it is only then")
+CHUNK_MISSING = KnownFault("padding-chunk-missing", "Fill the last chunk with silence; do not drop it.", MEL,
+                           needs="over 30 s")
+STRIDED = KnownFault("stem-both-stride-2", "Only the second convolution has stride 2.", STEM,
+                     (_first_convolution_strided(2), _first_convolution_strided(1)))
+POOLED = KnownFault("proj-pooled", "Stack four frames into a token; do not pool them as well.",
+                    f"{ENCODED} {PROJECTED}")
+# fmt: on
+POOLED_FORMS = [
+    Form(POOLED, _pooled_by_chunk, only=frozenset([ENCODED, PROJECTED])),
+    *(Form(POOLED, p.around(lambda _, run, x: run(_pooled(x))), only=frozenset([at])) for at in (ENCODED, PROJECTED)),
+]
+RESIZING = [
+    LAST_FRAME,
+    LEFT_MISSING,
+    RIGHT_MISSING,
+    UNFILLED,
+    MISCOUNTED,
+    CHUNK_SURPLUS,
+    CHUNK_MISSING,
+    STRIDED,
+    POOLED,
+]
+
+
+def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | None:
+    """The slip that leaves the mel so many frames, and for a miscount the tokens of silence."""
+    if frames == len(case.padded) // HOP + 1:
+        return LAST_FRAME, None
+    if not case.hp.family.streams:
+        is_surplus = frames * HOP > len(case.padded) and frames * HOP % CHUNK_SAMPLES == 0
+        return (CHUNK_SURPLUS, None) if is_surplus else None
+    token = TOKEN_SAMPLES // HOP
+    silence = frames - (_LEFT + len(case.samples)) / HOP
+    if -_WINDOW_FRAMES - 1 < silence < token:
+        return RIGHT_MISSING, None
+    if -_WINDOW_FRAMES < silence - (case.delay + RIGHT_PAD_TOKENS) * token <= 1:
+        return UNFILLED, None
+    return (MISCOUNTED, silence // token) if silence > 0 else None
+
+
+def cut_after(frames: int) -> Form:
+    """For a port that dumped only the first chunks. It may never have heard the rest."""
+
+    def cut(case: Case, run: Run, samples: Tensor) -> Tensor:
+        return torch.cat([run(samples[: frames * HOP]), run(samples)[frames:]])
+
+    return Form(CHUNK_MISSING, p.around(cut))
+
+
+def resizing_forms(case: Case, frames: int) -> Iterator[Form]:
+    """For a gate whose length stands for this many mel frames."""
+    if found := _of_the_end(case, frames):
+        fault, value = found
+        for ending in (_continued, _reflected):
+            yield Form(fault, p.around(partial(ending, frames)), value)
+    yield from (*LEFT_MISSING.forms, *STRIDED.forms)
+    yield from POOLED_FORMS

@@ -1,1 +1,0 @@
-"""The known faults, and the evidence on which one is named."""

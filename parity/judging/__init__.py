@@ -1,1 +1,0 @@
-"""Measure a port's gates against the reference, and say which are to blame."""

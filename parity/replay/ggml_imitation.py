@@ -1,0 +1,79 @@
+"""How ggml rounds: the inputs of each product, and some of its sums."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.files.ggml import TYPES, WEIGHT_TYPES
+from voxgate.parity.replay.patch import Patch
+from voxgate.parity.replay.rounding import Rounder, Seed, factors, to_bf16, to_f16, to_f32, to_int8
+
+_FLOAT_ROUNDING: dict[str, Rounder] = {"F32": to_f32, "F16": to_f16, "BF16": to_bf16}
+# What ggml rounds a layer's input to, by the type of its weights.
+INPUT_ROUNDING: dict[str, Rounder] = {
+    name: _FLOAT_ROUNDING.get(name) or partial(to_int8, 256 if TYPES[name].block_weights == 256 else 32)
+    for name in WEIGHT_TYPES
+}
+_SUMMED_ROWS = 32
+_LANES = 8
+_F16_ERROR = 2.1e-4  # the RMS relative error of one rounding
+
+
+def _lanes_exactly(x: Tensor, weight: Tensor) -> Tensor:
+    inputs, weights = (F.pad(part, (0, -part.shape[-1] % _LANES)).split(_LANES, -1) for part in (x, weight))
+    total = x.new_zeros(*x.shape[:-1], len(weight), _LANES)
+    for some_inputs, some_weights in zip(inputs, weights, strict=True):
+        total = total.addcmul_(some_inputs[..., None, :], some_weights).half().float()
+    return total.sum(-1)
+
+
+def _lanes_in_the_mean(seed: int, x: Tensor, weight: Tensor) -> Tensor:
+    """An error of the same size, at the cost of two products: each step rounds a partial sum that grows."""
+    product, squares = x @ weight.T, x.square() @ weight.square().T
+    mean_square_sum = squares / 2 + product.square() / (3 * _LANES)
+    spread = _F16_ERROR * (mean_square_sum * x.shape[-1] / _LANES).sqrt()
+    grid = spread.mul_(math.sqrt(12)).clamp_(min=1e-30)
+    offset = (factors(seed, len(weight)).to(x.device) - 1) * 100
+    return ((product / grid + offset).round_() - offset).mul_(grid)
+
+
+def product_in_f16_lanes(seed: Seed, original: Any, x: Tensor, weight: Tensor, bias: Any = None, *rest: Any) -> Tensor:
+    """On ARM, ggml sums the products of F16 weights in F16, in eight lanes."""
+    multiply = _lanes_exactly if seed is None else partial(_lanes_in_the_mean, seed)
+    offset = 0 if bias is None else bias
+    if original is F.linear:
+        return multiply(x, weight) + offset
+    (stride,), (padding,) = rest[:2]
+    windows = F.pad(x, (padding, padding)).unfold(-1, weight.shape[-1], stride).transpose(1, 2).flatten(2)
+    return (multiply(windows, weight.flatten(1)) + offset).mT
+
+
+def attention_summed_in_f16(seed: Seed, first_row: int, window: int | None) -> Patch:
+    """When ggml attends for a few rows, it adds up the values in F16, one key after another.
+
+    Over a long prompt that outweighs all its other rounding. It is done here for a sample of the rows from
+    `first_row` on, and each other row takes the error of the next sampled one.
+    """
+
+    def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
+        mixed, count = original(q, k, v, **kwargs), q.shape[2]
+        if first_row >= count:
+            return mixed
+        at = torch.arange(count, device=q.device)
+        sampled = at[first_row:].flip(0)[:: math.ceil((count - first_row) / _SUMMED_ROWS)].flip(0)
+        keys, values = (part[0].repeat_interleave(q.shape[1] // part.shape[1], 0) for part in (k, v))
+        visible = (at <= sampled[:, None]) & (at > sampled[:, None] - (window or count))
+        shares = (q[0, :, sampled] @ keys.mT * kwargs["scale"]).masked_fill_(~visible, -math.inf).softmax(-1)
+        scale = 16 * factors(seed, v.shape[-1]).to(v.device)  # clear of F16's smallest numbers
+        total = torch.zeros_like(mixed[0, :, sampled], dtype=torch.float16)
+        for share, value in zip(shares.permute(2, 0, 1)[..., None], (values * scale).transpose(0, 1), strict=True):
+            total.addcmul_(share, value[:, None])
+        drift = total / scale - shares @ values
+        mixed[0, :, first_row:] += drift[:, torch.bucketize(at[first_row:], sampled)]
+        return mixed
+
+    return Patch(calls={F.scaled_dot_product_attention: attend})

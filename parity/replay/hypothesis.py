@@ -1,0 +1,64 @@
+"""What a port is taken to do, when the reference recomputes one of its gates."""
+
+from dataclasses import dataclass, replace
+
+from voxgate.model.arithmetic import Arithmetic
+from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.stage import Stage
+from voxgate.parity.replay.conventions import Convention
+from voxgate.parity.replay.executor import Variation
+from voxgate.parity.replay.forms import Form
+from voxgate.parity.replay.imitation import imitation
+from voxgate.parity.replay.patch import Patch
+from voxgate.parity.replay.rounding import Seed
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    arithmetic: Arithmetic
+    conventions: frozenset[Convention] = frozenset()
+    forms: tuple[Form, ...] = ()  # of the faults that it has
+
+    def with_forms(self, *forms: Form) -> "Assumptions":
+        return replace(self, forms=(*self.forms, *forms))
+
+    def without(self, form: Form) -> "Assumptions":
+        return replace(self, forms=tuple(other for other in self.forms if other != form))
+
+    def with_convention(self, convention: Convention) -> "Assumptions":
+        return replace(self, conventions=self.conventions | {convention})
+
+    @property
+    def exact(self) -> Variation:
+        """The port with its faults, but with no rounding."""
+        return _Exact(self.forms)
+
+    def imitated(self, seed: Seed) -> Variation:
+        return _Imitated(self, seed)
+
+    @property
+    def variations(self) -> list[Variation]:
+        """The exact one, then the imitations that set a limit.
+
+        Coarse rounding meets outliers by chance, so the worst of several counts. In float32 the floor usually does.
+        """
+        plain = self.arithmetic == Arithmetic() and not self.conventions
+        return [self.exact, *map(self.imitated, range(1 if plain else 3))]
+
+
+@dataclass(frozen=True)
+class _Exact:
+    forms: tuple[Form, ...]
+
+    def __call__(self, case: Case, stage: Stage) -> list[Patch]:
+        return [patch for form in self.forms for patch in form(case, stage)]
+
+
+@dataclass(frozen=True)
+class _Imitated:
+    assumed: Assumptions
+    seed: Seed
+
+    def __call__(self, case: Case, stage: Stage) -> list[Patch]:
+        rounding = imitation(self.assumed.arithmetic, self.assumed.conventions, self.seed, case, stage)
+        return rounding + self.assumed.exact(case, stage)

@@ -1,0 +1,111 @@
+"""Imitations of how a right port rounds. Their distance from the reference sets every limit."""
+
+import math
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.model.arithmetic import Arithmetic, Rounding
+from voxgate.model.gates import MEL
+from voxgate.parity.reference.model import Case
+from voxgate.parity.reference.stage import Stage
+from voxgate.parity.replay import resampling
+from voxgate.parity.replay.conventions import Convention
+from voxgate.parity.replay.ggml_imitation import INPUT_ROUNDING, attention_summed_in_f16, product_in_f16_lanes
+from voxgate.parity.replay.patch import Patch
+from voxgate.parity.replay.rounding import Rounder, Seed, dithered, factors, to_bf16, to_f16, to_f32
+
+HALVES: dict[Rounding, Rounder] = {Rounding.F16: to_f16, Rounding.BF16: to_bf16}
+
+
+def _rounded_inputs(rounding: Rounding, seed: Seed) -> Patch:
+    """Arithmetic in float32 on inputs that are rounded for each product."""
+
+    def multiply(stored: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        rounded = partial(dithered, seed, INPUT_ROUNDING[stored] if rounding.is_ggml else to_f32)
+        x = rounded(x) if original is F.linear else rounded(x.mT).mT
+        if rounding is Rounding.GGML_ARM and stored == "F16":
+            return product_in_f16_lanes(seed, original, x, weight, *rest)
+        return original(x, weight, *rest)
+
+    def attend(original: Any, *qkv: Tensor, **kwargs: Any) -> Tensor:
+        return original(*(dithered(seed, to_f16 if rounding.is_ggml else to_f32, part) for part in qkv), **kwargs)
+
+    return Patch(calls={F.scaled_dot_product_attention: attend}, product=multiply)
+
+
+def _rounded_results(rounder: Rounder, seed: Seed) -> Patch:
+    """Weights and the result of every operation are held in 16 bits."""
+
+    def operate(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        result = original(*args, **kwargs)
+        return dithered(seed, rounder, result) if result.dtype == torch.float32 and result.ndim else result
+
+    def multiply(_: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        return operate(original, dithered(seed, rounder, x), rounder(weight), *rest)
+
+    others = (
+        F.scaled_dot_product_attention,
+        F.layer_norm,
+        F.gelu,
+        F.silu,
+        F.embedding,
+        Tensor.add,
+        Tensor.mul,
+        Tensor.masked_scatter,
+    )
+    return Patch(calls=dict.fromkeys(others, operate), product=multiply)
+
+
+def _direct_dft(seed: Seed, stft: Any, samples: Tensor, size: int, *args: Any, **kwargs: Any) -> Tensor:
+    """A table of sines whose angles, of up to 1250 radians, are float32 products that nobody reduced."""
+    frames = torch.fft.irfft(stft(samples.double(), size, *args, **kwargs), size, dim=-2).float()
+    turns = torch.outer(torch.arange(size // 2 + 1), torch.arange(size)).double()
+    scale = float(factors(seed, 1))
+    angles = ((turns * scale).float() * (2 * math.pi / size / scale)).to(frames.device)
+    return torch.complex(angles.cos() @ frames, -angles.sin() @ frames)
+
+
+def _frontend(rounding: Rounding, conventions: Collection[Convention], seed: Seed) -> Patch:
+    """Every port computes the mel in float32 or better."""
+
+    def jittered(run: Rounder, samples: Tensor) -> Tensor:
+        jitter = torch.randn(len(samples), generator=torch.Generator().manual_seed(seed or 0)).to(samples)
+        return dithered(seed, HALVES.get(rounding, to_f32), run(samples * (1 + 2**-23 * jitter)))
+
+    direct = {torch.stft: partial(_direct_dft, seed)} if Convention.DIRECT_DFT in conventions else {}
+    return Patch(calls=direct, around=jittered)
+
+
+def _barely_good_resampler(seed: Seed, case: Case) -> Patch:
+    """It is 0.1 dB off, up to two samples late, and damps what it should not let through by only 40 dB."""
+
+    def resampled(run: Rounder, samples: Tensor) -> Tensor:
+        aliases = resampling.interpolated(case) - case.padded
+        return run((1.01 * samples + 0.01 * aliases).roll((seed or 0) % 3))
+
+    return Patch(around=resampled)
+
+
+def imitation(
+    arithmetic: Arithmetic, conventions: Collection[Convention], seed: Seed, case: Case, stage: Stage
+) -> list[Patch]:
+    rounding = arithmetic[stage.side]
+    if stage.gate == MEL:
+        resampler = [_barely_good_resampler(seed, case)] if Convention.OWN_RESAMPLER in conventions else []
+        return [_frontend(rounding, conventions, seed), *resampler]
+    # HF's float32 angles lose digits at late positions, and a port that keeps them is no less right.
+    exact_angles = Patch(rope={"exact": True})
+    if rounding in HALVES:
+        return [exact_angles, _rounded_results(HALVES[rounding], seed)]
+    found = [exact_angles, _rounded_inputs(rounding, seed)]
+    if rounding.is_ggml and stage.stack and stage.stack.rope_theta:
+        if case.streamed or Convention.SHORT_BATCHES in conventions:
+            found.append(attention_summed_in_f16(seed, 0, stage.stack.window))
+        elif not case.hp.family.streams:
+            found.append(attention_summed_in_f16(seed, len(case.prompt), stage.stack.window))
+    return found
