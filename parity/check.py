@@ -1,7 +1,7 @@
 """`voxgate check`: prove the file, run the candidate, and judge every gate."""
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from fnmatch import filter as matching
 from pathlib import Path
@@ -19,29 +19,23 @@ from voxgate.engines.full_disk import needing_room
 from voxgate.errors import VoxgateError, some
 from voxgate.files.dumps import REFERENCE, Dump
 from voxgate.files.dumps import RUNTIME as RUNTIME_WRITER
-from voxgate.files.findings import Finding
 from voxgate.files.model_files import ModelFiles
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import DEFAULT_STEPS, MEL, TEXT, Graph
-from voxgate.parity import coverage
-from voxgate.parity.catalogue.symptoms import FAULTS
-from voxgate.parity.explain.listing import conclude
+from voxgate.parity import coverage, decide
+from voxgate.parity.catalogue.registry import FAULTS
+from voxgate.parity.family_rules import rules_for
 from voxgate.parity.judge import Judge
-from voxgate.parity.measure.isolating import Traces
-from voxgate.parity.measure.quantisation import with_changed_tokens
 from voxgate.parity.measure.tolerances import Tolerances
 from voxgate.parity.options import Options
-from voxgate.parity.probes import Probe, given_probes, in_16_bits, thorough_probes
-from voxgate.parity.reference.model import SAMPLES, Reference
-from voxgate.parity.replay.conventions import Convention
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.reader import Reader
+from voxgate.parity.probes import Probe, given_probes, thorough_probes
+from voxgate.parity.reference import SAMPLES, Reference
+from voxgate.parity.replay import Hypothesis, Reader, Replayer, Trace
 from voxgate.parity.replay.storage import FileStorage
-from voxgate.parity.replay.trace import Trace
 from voxgate.parity.report.merging import merged
-from voxgate.parity.result import ClipResult, Report, Screened
+from voxgate.parity.result import Report, Screened
 from voxgate.parity.selection import Selection
-from voxgate.parity.symbols.prompt import at_another_delay, other_delay_ms
+from voxgate.parity.symbols.prompt import other_delay_ms
 from voxgate.support.devices import prepare_device
 from voxgate.support.snapshots import reading
 from voxgate.support.terminal import log
@@ -67,7 +61,7 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
         report = _Check(options, checkpoint, engine, focus).run(probes)
     if focus and Screened.CANNOT_TELL in report.screened.values():  # later gates may show a fault of these
         return check(options)
-    return report
+    return replace(report, verdict=decide.verdict(report))
 
 
 def _engine(options: Options) -> Engine:
@@ -99,8 +93,9 @@ class _Check:
     def __init__(self, options: Options, checkpoint: Checkpoint, engine: Engine, focus: Collection[str]) -> None:
         self.options, self.checkpoint, self.hp, self.engine = options, checkpoint, checkpoint.hp, engine
         options.request.validate(self.hp)
+        self.rules = rules_for(self.hp)
         is_users = bool(options.candidate or options.run)
-        cap = None if is_users or self.hp.family.streams else options.request.max_tokens
+        cap = None if is_users or self.rules.token_for_each_audio_row else options.request.max_tokens
         self.asked = Selection(self.hp, options.gate, range(cap) if cap else DEFAULT_STEPS, focus, options.inner)
         if isinstance(engine, DumpFolder):
             self.asked = self.asked.with_dumped(engine.dump.names)
@@ -118,7 +113,7 @@ class _Check:
     def _run(self, probes: list[Probe]) -> Report:
         files = self.files
         # Only the decoder can show that a Realtime port's encoder was right to stop early.
-        needed = None if self.hp.family.streams and self.engine is not RUNTIME else self.asked.needed
+        needed = None if self.rules.token_for_each_audio_row and self.engine is not RUNTIME else self.asked.needed
         verification = verify_files(files, self.checkpoint, needed) if files else Verification()
         report = replace(
             self.options.report(),
@@ -143,8 +138,7 @@ class _Check:
         if (report.conversion_error or 0) > _LOSSY:
             references.append(Reference(files, self.hp, device))
         for probe in probes:
-            if self.options.run and not probe.original:  # it is handed a WAV file that any port can read
-                probe = replace(probe, samples=in_16_bits(probe.samples))
+            probe = probe.for_a_wav_file() if self.options.run else probe
             with tempfile.TemporaryDirectory(prefix="voxgate-") as folder:
                 log.info("Checking %s on %s", report.candidate, probe.name)
                 try:
@@ -163,7 +157,7 @@ class _Check:
         asked, folder = self.asked, self.checkpoint.files.config.parent.absolute()
         gguf, mmproj = (self.files.main.path, self.files.mmproj) if self.files else (None, None)
         return Job(
-            self.hp, probe.samples, probe.request, gguf, asked.steps, asked.gates, folder, probe.original, mmproj
+            self.hp, probe.samples, probe.request, gguf, asked.steps, asked.gates, folder, probe.as_saved, mmproj
         )
 
     def _with_clip(self, report: Report, probe: Probe, candidate: Candidate, references: list[Reference]) -> Report:
@@ -178,14 +172,15 @@ class _Check:
         report = replace(report, arithmetic=str(arithmetic), arithmetic_origin=origin, notes=tuple(notes), order=order)
         if problem := _proves_nothing(dump, selection.graph):
             return replace(report, problems=(problem,))
-        if probe.original:  # the later gates have nothing to add
+        if probe.tests_only_resampling:
             selection = replace(selection, focus=[MEL])
             if not (selection.gates and MEL in dump):
                 self.knobs.remove(Knob.RATE)
                 return report
-        clip = self._judge(probe, candidate, selection, references, Assumptions(arithmetic), report.findings)
-        bounded = self.tolerances.apply(clip) if self.tolerances and not probe.original else clip
-        return replace(report, clips=(*report.clips, bounded))
+        judge = self._judge(probe, candidate, selection, references, Hypothesis(arithmetic, probe.conventions), report)
+        if probe.tests_only_resampling:
+            judge = replace(judge, options=replace(self.options, screen=False), tolerances=None)
+        return replace(report, clips=(*report.clips, judge.result(probe.name)))
 
     def _judge(
         self,
@@ -193,25 +188,19 @@ class _Check:
         candidate: Candidate,
         selection: Selection,
         references: list[Reference],
-        declared: Assumptions,
-        findings: Sequence[Finding],
-    ) -> ClipResult:
+        declared: Hypothesis,
+        report: Report,
+    ) -> Judge:
         dump, (reference, *exact) = candidate.dump, references
         reader = Reader(dump, selection.graph, self.hp.vocab, reference.device)
-        case = reference.case(probe.samples, candidate.request)
+        case = probe.case(reference, candidate.request)
         if delay_ms := other_delay_ms(case, reader):
-            case = reference.case(probe.samples, replace(candidate.request, delay_ms=delay_ms))
+            case = probe.case(reference, replace(candidate.request, delay_ms=delay_ms))
         judged = [gate for gate in selection.expected(dump, case.streamed) if gate in dump]
-        inner = [gate for gate in selection.graph if gate.part and gate.name in judged]
-        case = replace(case, inner=inner, original=probe.original)
-        if probe.original:
-            declared = declared.with_convention(Convention.OWN_RESAMPLER)
-        traces = Traces(Trace(case), Trace(replace(case, reference=exact[0])) if exact else None)
-        judge = Judge(candidate, reader, judged, declared, traces, self.options.shortcuts)
-        judgement = judge.run(self.options.screen and not probe.original, selection.focus)
-        clip = with_changed_tokens(conclude(probe.name, judgement, self.options.allow, findings), judgement.measured)
-        clip = replace(clip, reference_reused=traces.stored.reused, audio_tokens=case.audio_tokens)
-        return selection.complete(at_another_delay(clip, delay_ms) if delay_ms else clip, dump, case.streamed)
+        case = replace(case, inner=[gate for gate in selection.graph if gate.part and gate.name in judged])
+        checkpoint_trace = Trace(replace(case, reference=exact[0])) if exact else None
+        replayer = Replayer(case, reader, declared, Trace(case), checkpoint_trace, self.options.shortcuts)
+        return Judge(self.options, candidate, replayer, selection, judged, report.findings, self.tolerances, delay_ms)
 
 
 def _leftovers(dump: Dump, gates: Collection[str]) -> list[str]:

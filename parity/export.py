@@ -17,8 +17,8 @@ from voxgate.model import gates
 from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.parity.measure.search import greedy
 from voxgate.parity.probes import MAX_SECONDS
-from voxgate.parity.reference.model import ALL_LOGITS, SAMPLES, Reference
-from voxgate.parity.replay.trace import Trace
+from voxgate.parity.reference import ALL_LOGITS, SAMPLES, Reference
+from voxgate.parity.replay import Trace
 from voxgate.request import Request
 from voxgate.support.devices import prepare_device
 from voxgate.support.outputs import Output, claim, replacing
@@ -51,13 +51,13 @@ def export_reference(
     with DumpWriter(folder, REFERENCE) as writer:
         case = Reference(checkpoint.files, hp, request.device).case(samples, request)
         trace = Trace(replace(case, inner=[gate for gate in graph if gate.part]))
-        count = case.audio_tokens - len(case.prompt) if hp.family.streams else request.max_tokens or DECODED_TOKENS
+        count = case.rules.expected_tokens(case.prompt, case.audio_tokens) or request.max_tokens or DECODED_TOKENS
         tokens = greedy(case, trace[gates.PROJECTED], count)
         steps = gates.DEFAULT_STEPS[: len(tokens)]
         trace.decode(tokens, steps)
         for gate in graph:
             if gate.is_activation:
-                prompt_only = gate.axis is gates.Axis.POSITION and not hp.family.streams
+                prompt_only = gate.axis is gates.Axis.POSITION and not case.rules.token_for_each_audio_row
                 writer.append(gate.name, trace[gate.name][: len(case.prompt) if prompt_only else None].cpu().numpy())
         for step, logits in zip(steps, trace[ALL_LOGITS].cpu().numpy(), strict=True):
             for streamed in {False, request.stream}:

@@ -1,119 +1,135 @@
-"""Judge one clip: measure every gate, attribute blame along the graph, and diagnose each fault."""
+"""Judge one clip: measure every gate, look for causes, gather the evidence on the ids and the text, and decide."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from voxgate.engines.engine import Candidate
+from voxgate.files.findings import Finding
 from voxgate.model.gates import PROMPT, TEXT, TOKENS, Side
-from voxgate.parity.explain.diagnosis import Diagnosis, diagnose
-from voxgate.parity.explain.screening import screen, screened
+from voxgate.parity import decide
+from voxgate.parity.explain import screening, skipped_blocks
+from voxgate.parity.explain.diagnosis import Hypotheses, diagnose
+from voxgate.parity.explain.listing import Listing
 from voxgate.parity.family_rules import Progress
-from voxgate.parity.measure import blame, decoding
-from voxgate.parity.measure.blame import Outcome
-from voxgate.parity.measure.isolating import Recomputer, Traces
-from voxgate.parity.measure.sweep import Measured, measure
-from voxgate.parity.replay.conventions import Convention
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.reader import Reader, Unreadable
-from voxgate.parity.result import GateResult, Screened, Status
-from voxgate.parity.symbols.prompt import judge_prompt
-from voxgate.parity.symbols.text import judge_text, judge_text_alone
+from voxgate.parity.measure import Measured, blame, decoding
+from voxgate.parity.measure.quantisation import with_changed_tokens
+from voxgate.parity.measure.sweep import measure
+from voxgate.parity.measure.tolerances import Tolerances
+from voxgate.parity.options import Options
+from voxgate.parity.replay import Replayer, Unreadable
+from voxgate.parity.result import ClipResult, Convention, Evidence, Fault
+from voxgate.parity.selection import Selection
+from voxgate.parity.symbols import prompt, text
 from voxgate.parity.symbols.tokens import TokenJudge
 
 
 @dataclass(frozen=True)
-class Judgement:
-    measured: Measured
-    diagnosis: Diagnosis
-    outcomes: dict[str, Outcome]  # in execution order
-    screened: dict[str, Screened]
-
-
-@dataclass(frozen=True)
 class Judge:
+    options: Options
     candidate: Candidate
-    reader: Reader
-    judged: Collection[str]
-    declared: Assumptions
-    traces: Traces
-    shortcuts: bool
+    replayer: Replayer  # with none of the port's gates in it yet
+    selection: Selection
+    judged: Collection[str]  # the gates that are selected and dumped
+    findings: Sequence[Finding]  # where the file differs from the checkpoint
+    tolerances: Tolerances | None
+    other_delay_ms: int | None  # the port's own, at which it is judged, if that is not the one asked for
 
-    def run(self, screening: bool, focus: Collection[str] = ()) -> Judgement:
+    def result(self, audio: str) -> ClipResult:
+        graph, allow, dump, case = self.replayer.graph, self.options.allow, self.candidate.dump, self.replayer.case
         measured, tokens = self._measure()
-        diagnosis = diagnose(measured, self.declared)
-        if focus:  # no other gate's result can change
-            screening &= any(gate.name in focus for subject in screened(measured, diagnosis) for gate in subject.gates)
-        found = screen(measured, diagnosis) if screening else None
-        outcomes = {
-            name: replace(outcome, conventions=(*measured.gates[name].conventions, *outcome.conventions))
-            for name, outcome in (found.outcomes if found else diagnosis.outcomes).items()
-        }
-        outcomes |= self._symbols(measured, diagnosis, tokens)
-        graph = self.reader.graph
-        ordered = {name: outcomes[name] for name in graph.names if name in outcomes}
-        return Judgement(measured, diagnosis, blame.mark_drifted(ordered, graph), found.verdicts if found else {})
+        diagnosed, shown = diagnose(measured, self.options.naming)
+        screens = self.options.screen and self._screening_bears_on_the_focus(measured, shown)
+        gates, screened = screening.screen(measured, diagnosed, shown) if screens else (diagnosed, {})
+        gates = gates | self._symbols(measured, diagnosed, shown, tokens)
+        gates = {name: gates[name] for name in graph.names if name in gates}
+        counted = decide.counted(gates, graph, allow)
+        doubts = skipped_blocks.doubts(measured, shown, counted) if all(map(decide.passes, counted.values())) else {}
+        counted |= decide.counted(doubts, graph, allow)
+        found = (fault for gate in (*gates.values(), *doubts.values()) for fault in gate.faults)
+        listed = Listing(measured, gates, shown, self.findings).once_each(found)
+
+        delay = self._wrong_delay()
+        counted |= {fault.gate: Evidence.of(fault) for fault in delay}
+        missing = list(self.selection.missing(counted, dump, case.streamed))
+        counted |= {fault.gate: Evidence.of(fault) for fault in missing}
+        counted, past_bounds = self.tolerances.apply(counted) if self.tolerances else (counted, [])
+
+        expected = self.selection.expected(dump, case.streamed)
+        names = [name for name in graph.names if name in counted or name in expected]
+        clip = decide.clip_result(audio, names, counted, [*delay, *listed, *missing, *past_bounds], allow)
+        conventions = ((name, one) for name, gate in gates.items() for one in gate.conventions)
+        accepted = (*clip.accepted, *(Fault(name, one.value, (one.id,), blame=None) for name, one in conventions))
+        clip = with_changed_tokens(clip, measured) if TOKENS in gates else clip
+        reused = self.replayer.trace.reused
+        return replace(
+            clip, accepted=accepted, screened=screened, reference_reused=reused, audio_tokens=case.audio_tokens
+        )
+
+    def _wrong_delay(self) -> list[Fault]:
+        message = f"The prompt and the padding are those of --delay-ms {self.other_delay_ms}."
+        return [Fault(PROMPT, f"{message} The other gates were judged at that.")] if self.other_delay_ms else []
+
+    def _screening_bears_on_the_focus(self, measured: Measured, shown: Hypotheses) -> bool:
+        screened = (gate.name for region in screening.screened(measured, shown) for gate in region.gates)
+        return not self.selection.focus or any(name in self.selection.focus for name in screened)
 
     @property
     def _judges_tokens(self) -> bool:
         """The text can be no better than the tokens, and embedded tokens are judged like listed ones."""
-        if TOKENS in self.reader.dump:
+        if TOKENS in self.candidate.dump:
             return TOKENS in self.judged
-        return any(self.reader.graph[name].side is Side.DECODER and name != PROMPT for name in self.judged)
+        return any(self.replayer.graph[name].side is Side.DECODER and name != PROMPT for name in self.judged)
 
     def _measure_as(self, progress: Progress, judged: Collection[str]) -> tuple[Measured, TokenJudge | None]:
-        measured = measure(self.reader, judged, Recomputer(self.declared, self.traces, self.shortcuts), progress)
-        if measured.decoding.hurried and blame.wrong_logits(measured):  # another branch may explain them
-            measured = measure(self.reader, judged, Recomputer(self.declared, self.traces, shortcuts=False), progress)
+        measured = measure(self.replayer, judged, progress)
+        if measured.decoding.on_few_branches and blame.wrong_logits(measured):  # another branch may explain them
+            measured = measure(replace(self.replayer, shortcuts=False), judged, progress)
         known = measured.decoding.generated is not None and (self._judges_tokens or TOKENS in judged)
-        return measured, TokenJudge(measured, self.candidate, self.declared) if known else None
+        return measured, TokenJudge(measured, self.candidate) if known else None
 
     def _measure(self) -> tuple[Measured, TokenJudge | None]:
         """A Realtime encoder may end where the tokens rightly do. If they turn out not to, measure again."""
-        case = self.traces.stored.case
-        owed, listed = case.audio_tokens - len(case.prompt), self.reader.ids_if_sound(TOKENS) or []
-        if len(listed) >= owed:
+        case = self.replayer.case
+        expected, listed = case.audio_tokens - len(case.prompt), self.replayer.reader.ids_if_sound(TOKENS) or []
+        if len(listed) >= expected:
             return self._measure_as(Progress.ALL_TOKENS, self.judged)
         measured, tokens = self._measure_as(Progress.STOPPED, self.judged)
-        if not (short := _positions_heard(measured)):
+        short = (name for name, gate in measured.gates.items() if Convention.AUDIO_ENDS_WITH_TOKENS in gate.conventions)
+        if not (positions_heard := min((int(measured.region_of[name].until) for name in short), default=0)):
             return measured, tokens
-        evidence = tokens or self._measure_as(Progress.STOPPED, [*self.judged, TOKENS])[1]
-        count = len(evidence.tokens) if evidence else 0
-        if evidence and evidence.as_declared.ending.is_early and len(case.prompt) + count - 1 <= short:
+        proof = tokens or self._measure_as(Progress.STOPPED, [*self.judged, TOKENS])[1]
+        count = len(proof.tokens) if proof else 0
+        if proof and proof.as_declared.ending.is_early and len(case.prompt) + count - 1 <= positions_heard:
             return measured, tokens
-        return self._measure_as(Progress.ALL_TOKENS if count >= owed else Progress.UNPROVED, self.judged)
+        return self._measure_as(Progress.ALL_TOKENS if count >= expected else Progress.UNPROVED, self.judged)
 
-    def _symbols(self, measured: Measured, diagnosis: Diagnosis, tokens: TokenJudge | None) -> dict[str, Outcome]:
-        case, outcomes = self.traces.stored.case, {}
+    def _symbols(
+        self, measured: Measured, diagnosed: Mapping[str, Evidence], shown: Hypotheses, tokens: TokenJudge | None
+    ) -> dict[str, Evidence]:
+        case, reader, gates = self.replayer.case, self.replayer.reader, {}
         if PROMPT in self.judged:
             audio_rows = case.audio_tokens if measured.audio is None else len(measured.audio)
-            outcomes[PROMPT] = judge_prompt(case, self.reader, audio_rows)
+            gates[PROMPT] = prompt.prompt_evidence(case, reader, audio_rows)
         if tokens:
-            outcomes[TOKENS] = tokens.outcome(diagnosis)
+            gates[TOKENS] = tokens.evidence(diagnosed, shown)
         if tokens and TEXT in self.judged:
-            outcomes[TEXT] = judge_text(measured, self.candidate, tokens.tokens)
+            gates[TEXT] = text.text_evidence(measured, self.candidate, tokens.tokens)
         elif TEXT in self.judged:
-            outcomes[TEXT] = self._text_alone(measured, diagnosis)
+            gates[TEXT] = self._text_without_ids(measured, diagnosed, shown)
         source = measured.decoding.source or TOKENS
-        if source in measured.gates and measured.gates[source].result.wrong:  # so the ids may have been misread
-            wrong = [name for name in (TOKENS, TEXT) if name in outcomes and outcomes[name].result.wrong]
-            outcomes |= {name: blame.inheriting(outcomes[name].result, [source]) for name in wrong}
+        if source in measured.gates and measured.gates[source].is_wrong:  # so the ids may have been misread
+            gates |= {
+                name: gate.following([source]) for name, gate in gates.items() if name != PROMPT and gate.is_wrong
+            }
         if TOKENS in self.judged:
             try:
-                decoding.dumped_tokens(case, self.reader)
+                decoding.dumped_tokens(case, reader)
             except Unreadable as fault:
-                outcomes[TOKENS] = blame.failing(GateResult(TOKENS, Status.FAIL, str(fault)))
-        return outcomes
+                gates[TOKENS] = Evidence(TOKENS, str(fault)).with_unnamed_fault()
+        return gates
 
-    def _text_alone(self, measured: Measured, diagnosis: Diagnosis) -> Outcome:
-        outcome = judge_text_alone(measured, self.candidate, replace(diagnosis.known, forms=()))
+    def _text_without_ids(self, measured: Measured, diagnosed: Mapping[str, Evidence], shown: Hypotheses) -> Evidence:
+        gate = text.text_evidence_without_ids(measured, self.candidate, replace(shown.known, forms=()))
         wrong = [*blame.against_the_search(measured), *blame.wrong_logits(measured)]
-        wrong = [name for name in wrong if diagnosis.outcomes[name].result.wrong or measured.gates[name].absurd]
-        if wrong and outcome.result.status is not Status.PASS:
-            return blame.inheriting(outcome.result, wrong)
-        return outcome
-
-
-def _positions_heard(measured: Measured) -> int | None:
-    """By the shortest of the encoder's gates that were taken to end with the tokens."""
-    short = (found for found in measured.gates.values() if Convention.AUDIO_ENDS_WITH_TOKENS in found.conventions)
-    return min((int(found.subject.until) for found in short), default=None)
+        wrong = [name for name in wrong if diagnosed[name].is_wrong or measured.gates[name].is_absurd]
+        return gate.following(wrong) if wrong and not gate.within_limits else gate

@@ -33,6 +33,7 @@ class Options:
     screen: bool = True
     allow: Sequence[str] = ()
     shortcuts: bool = True
+    naming: bool = True
     inner: Sequence[str] = ()
     run: str | None = None
     timeout: float = 1800  # seconds, for each run of that command

@@ -11,6 +11,8 @@ from voxgate.audio import load_audio
 from voxgate.engines.engine import Knob
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model.hparams import CHUNK_SAMPLES, SAMPLE_RATE
+from voxgate.parity.reference import Case, Reference
+from voxgate.parity.result import Convention
 from voxgate.request import Request
 
 MAX_SECONDS = 900  # enough to cross the widest window, which takes 655 s
@@ -25,6 +27,27 @@ class Probe:
     samples: np.ndarray
     request: Request
     original: tuple[np.ndarray, int] | None = None  # [frames, channels] and their rate, if the port must resample
+
+    @property
+    def tests_only_resampling(self) -> bool:
+        """If so, only the mel is judged, and only against what any good resampler gives."""
+        return self.original is not None
+
+    @property
+    def conventions(self) -> frozenset[Convention]:
+        return frozenset([Convention.OWN_RESAMPLER] * self.tests_only_resampling)
+
+    @property
+    def as_saved(self) -> tuple[np.ndarray, int]:
+        """The samples and the rate of the file that a port is handed."""
+        return self.original or (self.samples, SAMPLE_RATE)
+
+    def for_a_wav_file(self) -> "Probe":
+        """With the samples that a port gets from a 16-bit file, which any port can read."""
+        return self if self.original else replace(self, samples=in_16_bits(self.samples))
+
+    def case(self, reference: Reference, request: Request) -> Case:
+        return replace(reference.case(self.samples, request), original=self.original)
 
 
 def in_16_bits(samples: np.ndarray) -> np.ndarray:

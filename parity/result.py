@@ -1,8 +1,9 @@
-"""The result of a check. The terminal, JSON, JUnit, Markdown and HTML only render it."""
+"""The types of a check's evidence and of its result. `decide` turns the one into the other."""
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from voxgate.files.findings import Finding
@@ -47,6 +48,32 @@ class Blame(StrEnum):
     PORT = "port"
 
 
+class Convention(StrEnum):
+    """A way in which right ports differ from the reference. The report gives its sentence when it accepts one."""
+
+    # In what a port dumps.
+    MEL_BY_FRAME = "The mel is stored as [frames, mels], as its shape says."
+    ROPE_PAIRS = "q and k are in the order for RoPE on adjacent pairs, as in Mistral's own files."
+    FIRST_CHUNKS = "Only the first chunks of the audio were dumped, and were compared."
+    PROMPT_ONLY = "Only the prompt's positions were dumped, and were compared."
+    LOGIT_ROWS_ONLY = "Only the positions that give logits were computed. No token depends on the others."
+    LAST_POSITION_UNRUN = "The last position was not run, as in transformers' generate. No token depends on it."
+    LAST_POSITION_TOKEN = "The last position's token was emitted too. It follows the audio's end, and was judged."
+    STOPS_AT_EOS = "Decoding stops at EOS, as in transformers' generate."
+    AUDIO_ENDS_WITH_TOKENS = "The encoder ran only as far as decoding went."
+    STATED_STOP = "The port states that it cut its output short."
+    CONTROL_IDS_KEPT = "This engine is known to print control ids in a 2507 text. Stand-ins generate many."
+    OWN_RESAMPLER = "The port resampled by itself, so its mel is held only to what any good resampler gives."
+    # In how it computes. These are imitated only for a gate that fails without them.
+    DIRECT_DFT = "The mel comes from a direct DFT with float32 angles."
+    SHORT_BATCHES = "Attention is summed in F16 outside decoding steps too, as ggml does in any short batch."
+    SECOND_PASS = "The decoder's blocks were dumped from another pass than the one that gave the logits and tokens."
+
+    @property
+    def id(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
 @dataclass(frozen=True)
 class Distance:
     rel_l2: float
@@ -62,9 +89,10 @@ class LogitAgreement:
 
 
 @dataclass(frozen=True)
-class GateResult:
+class Figures:
+    """What was measured at a gate."""
+
     name: str
-    status: Status
     message: str = ""
     error: Distance | None = None  # from the candidate's own previous gate: this is what is judged
     limit: float | None = None
@@ -75,9 +103,14 @@ class GateResult:
     logits: LogitAgreement | None = None
     quantised_logits: LogitAgreement | None = None
     first_row: int | None = None
-    causes: tuple[str, ...] = ()  # fault ids; `a|b` where this input cannot tell two apart
     heat_map: list[list[float]] | None = None
     rows: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateResult(Figures):
+    status: Status
+    causes: tuple[str, ...] = ()  # fault ids; `a|b` where this input cannot tell two apart
 
     @property
     def wrong(self) -> bool:
@@ -120,6 +153,36 @@ class Fault:
         return same_number and (ours == theirs or bool(ours & theirs))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Evidence(Figures):
+    """All that is known of one gate. Nothing here is a status, and by default nothing shows the gate to be right."""
+
+    within_limits: bool = False
+    faults: tuple[Fault, ...] = ()  # that show here, whether or not for the first time
+    wrong_inputs: tuple[str, ...] = ()  # the wrong gates from which its error follows
+    open_question: bool = False  # the dump cannot settle it, and the message says what to dump
+    replayed: "Evidence | None" = None  # the gate measured again, with its faults and conventions replayed
+    conventions: tuple[Convention, ...] = ()
+    is_absurd: bool = False  # its values are too large for anything that follows to be judged
+
+    @classmethod
+    def of(cls, fault: Fault) -> "Evidence":
+        return cls(fault.gate, fault.message, faults=(fault,))
+
+    @property
+    def is_wrong(self) -> bool:
+        if self.faults or self.wrong_inputs:
+            return True
+        return self.replayed.is_wrong if self.replayed else not (self.within_limits or self.open_question)
+
+    def with_unnamed_fault(self) -> "Evidence":
+        return replace(self, faults=(Fault(self.name, self.message, first_row=self.first_row),))
+
+    def following(self, wrong_inputs: Sequence[str], replayed: "Evidence | None" = None) -> "Evidence":
+        message = f"Follows from {wrong_inputs[0]}. {self.message}"
+        return replace(self, message=message, faults=(), wrong_inputs=tuple(wrong_inputs), replayed=replayed)
+
+
 @dataclass(frozen=True)
 class ChangedToken:
     """A step at which the reference chooses another token on the file's weights than on the checkpoint's."""
@@ -159,6 +222,7 @@ class Report:
     problems: tuple[str, ...] = ()  # why this check proves nothing
     notes: tuple[str, ...] = ()
     error: str | None = None  # why it could not run
+    verdict: Verdict = Verdict.ERROR  # until the check has finished
 
     @property
     def gates(self) -> list[GateResult]:
@@ -171,15 +235,6 @@ class Report:
     def screened(self) -> dict[str, Screened]:
         verdicts = [item for clip in self.clips for item in clip.screened.items()]
         return dict(sorted(verdicts, key=lambda item: item[1].rank))
-
-    @property
-    def verdict(self) -> Verdict:
-        statuses = {result.status for result in self.gates}
-        if self.error:
-            return Verdict.ERROR
-        if self.faults or self.problems or statuses & {Status.FAIL, Status.INHERITED}:
-            return Verdict.FAIL
-        return Verdict.PASS if statuses - {Status.ABSENT} == {Status.PASS} else Verdict.INCONCLUSIVE
 
     @property
     def passed(self) -> bool:

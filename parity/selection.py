@@ -8,7 +8,8 @@ from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import TEXT, TOKENS, Gate, Graph, Side, inner_gates, inside, logits_gate, steps_of
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.result import ClipResult, Fault, GateResult, Status
+from voxgate.parity.family_rules import rules_for
+from voxgate.parity.result import Fault
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Selection:
     @cached_property
     def graph(self) -> Graph:
         """An inner gate is in it if it was dumped, or asked for by a pattern that can mean nothing else."""
-        streams, steps = self.hp.family.streams, {*self.steps, *steps_of(self.dumped)}
+        streams, steps = rules_for(self.hp).can_stream, {*self.steps, *steps_of(self.dumped)}
         outer = Graph(self.hp, streams, steps)
         others = [pattern for pattern in self.patterns if not outer.matching(pattern)]
         named = [gate.name for host in outer for gate in inside(host) if any(map(gate.matches, others))]
@@ -69,24 +70,16 @@ class Selection:
             selected.add(TOKENS)
         return [name for name in self.graph.names if name in selected]
 
-    def _missing(self, clip: ClipResult, dump: Dump, streamed: bool) -> Iterator[Fault]:
+    def missing(self, compared: Collection[str], dump: Dump, streamed: bool) -> Iterator[Fault]:
+        """The gates that were not dumped, and that the check cannot do without."""
         if self.focus:
             return
         if not self.patterns and (required := logits_gate(0, streamed)) not in dump:
-            message = "Is missing, so nothing shows the port right from end to end. For a part of it, use --gate."
-            yield Fault(required, message, audio=clip.audio)
-        compared, expected = {result.name for result in clip.gates}, self.expected(dump, streamed)
+            yield Fault(
+                required, "It is missing, so nothing shows the port right from end to end. For a part, use --gate."
+            )
+        expected = self.expected(dump, streamed)
         for pattern in self.patterns:
             selected = [name for name in expected if self.graph[name].matches(pattern)]
-            if not compared.intersection(selected):
-                message = f"Is missing, and the port dumped no other gate for --gate {pattern}."
-                yield Fault(selected[0], message, audio=clip.audio)
-
-    def complete(self, clip: ClipResult, dump: Dump, streamed: bool) -> ClipResult:
-        """Add the gates that were not dumped. One that the check cannot do without is a fault."""
-        missing = tuple(self._missing(clip, dump, streamed))
-        results = {name: GateResult(name, Status.ABSENT) for name in self.expected(dump, streamed)}
-        results |= {result.name: result for result in clip.gates}
-        results |= {fault.gate: GateResult(fault.gate, Status.FAIL, fault.message) for fault in missing}
-        gates = tuple(results[name] for name in self.graph.names if name in results)
-        return replace(clip, gates=gates, faults=(*clip.faults, *missing))
+            if not any(name in compared for name in selected):
+                yield Fault(selected[0], f"It is missing, and the port dumped no other gate for --gate {pattern}.")

@@ -17,7 +17,7 @@ from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.engines.engine import Job
 from voxgate.engines.transcribe_cpp import TranscribeCpp
-from voxgate.parity.catalogue.symptoms import FAULTS
+from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.result import Report, Screened
 from voxgate.runtime.layers import Attention, Linear
 

@@ -11,7 +11,7 @@ from tests.planted import PLANTS
 from voxgate.files.dumps import Dump
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_text
-from voxgate.parity.catalogue.symptoms import FAULTS
+from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.kit import write_kit
 
 ROOT = Path(__file__).parent.parent

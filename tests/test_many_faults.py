@@ -20,7 +20,7 @@ from tests.helpers import (
     rewritten,
 )
 from tests.planted import PLANTS, after, planted_dump, right_padding, skewed, tanh_gelu, unfilled
-from voxgate.parity.catalogue.symptoms import FAULTS
+from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.report import summary
 
 BY_LABEL = {plant.label: plant for plant in PLANTS}

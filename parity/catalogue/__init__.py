@@ -1,0 +1,1 @@
+"""The known faults. `registry` lists them all."""

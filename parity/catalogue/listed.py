@@ -13,10 +13,9 @@ from voxgate.model.hparams import FRAMES_PER_TOKEN
 from voxgate.parity.catalogue.numbers import numbers
 from voxgate.parity.catalogue.structure import CHOICE_FORMS
 from voxgate.parity.catalogue.tensors import weights_of
-from voxgate.parity.reference.model import ALL_LOGITS, WHISPER_STEM, Case
-from voxgate.parity.reference.weights import EMBEDDING
+from voxgate.parity.reference import ALL_LOGITS, EMBEDDING, WHISPER_STEM, Case
+from voxgate.parity.replay import Form, KnownFault
 from voxgate.parity.replay import patches as p
-from voxgate.parity.replay.forms import Form, KnownFault
 
 
 def _fault(stages: str, id: str, remedy: str, *patches: p.MakePatch, **more: Any) -> KnownFault:
@@ -133,9 +132,9 @@ _FORMS = [form for fault in REPLAYED for form in fault.forms]
 def listed(case: Case) -> list[Form]:
     """With the usual wrong choices, numbers and weights."""
     hp = case.hp
-    tanh = [f"{place}-gelu-tanh" for place in ("stem", "proj", "ada" if hp.family.streams else "enc")]
+    tanh = [f"{place}-gelu-tanh" for place in ("stem", "proj", "ada" if case.rules.has_delay else "enc")]
     choices = [form for form in CHOICE_FORMS if form.fault.id in tanh]
-    usual = [number.at(value) for number in numbers(hp, case.delay) for value in number.usual if value != number.right]
+    usual = [number.at(value) for number in numbers(case) for value in number.usual if value != number.right]
     block = next(stage for stage in case.stages if stage.stack)
     biases = [weight for weight in weights_of(hp, block) if weight.key.endswith("bias") and "norm" not in weight.key]
     return [*_FORMS, *choices, *usual, *(bias.dropped for bias in biases)]

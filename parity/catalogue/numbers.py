@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from voxgate.model.gates import ENCODED, HIDDEN, MEL, Side
-from voxgate.model.hparams import CHUNK_FRAMES, TOKEN_MS, Hyperparameters, Stack
-from voxgate.parity.reference.model import WHISPER_STEM
+from voxgate.model.hparams import CHUNK_FRAMES, TOKEN_MS, Stack
+from voxgate.parity.reference import WHISPER_STEM, Case
+from voxgate.parity.replay import KnownFault, Number, Scale
 from voxgate.parity.replay import patches as p
-from voxgate.parity.replay.forms import KnownFault, Number, Scale
 
 _FURTHEST = 2000  # positions, or tokens of delay
 
@@ -98,12 +98,13 @@ def position_offset(side: Side, first_row: int) -> Number:
     return Number(fault, lambda offset: p.rope(offset=(first_row, offset)), 0, span, Scale.WHOLE)
 
 
-def numbers(hp: Hyperparameters, delay: int) -> list[Number]:
+def numbers(case: Case) -> list[Number]:
     def shifted(rows: float) -> p.MakePatch:
         return p.weights(lambda table: table.roll(-int(rows), 0), "embed_positions.weight")
 
+    hp, delay = case.hp, case.delay
     found = [*_frontend(), *_stack(Side.ENCODER, hp.encoder), *_stack(Side.DECODER, hp.decoder)]
-    if hp.family.streams:
+    if case.rules.has_delay:
         span = (0, max(_FURTHEST, delay * TOKEN_MS))
         return [*found, Number(FITTED["ada-stale-delay"], p.stale_delay, delay, span, Scale.WHOLE, (6, 30))]
     return [

@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from voxgate.model.gates import MEL
-from voxgate.parity.reference.model import Case
+from voxgate.parity.reference import Case
+from voxgate.parity.replay import KnownFault
 from voxgate.parity.replay import patches as p
 from voxgate.parity.replay import resampling as r
-from voxgate.parity.replay.forms import KnownFault
 
 
 def _fault(id: str, remedy: str, *ways: Callable[[Case], Tensor]) -> KnownFault:

@@ -18,11 +18,9 @@ from voxgate.model.hparams import (
     RIGHT_PAD_TOKENS,
     TOKEN_SAMPLES,
 )
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference import Case, Stage
+from voxgate.parity.replay import Form, KnownFault, Patch
 from voxgate.parity.replay import patches as p
-from voxgate.parity.replay.forms import Form, KnownFault
-from voxgate.parity.replay.patch import Patch
 
 Run = Callable[[Tensor], Tensor]
 _LEFT = LEFT_PAD_TOKENS * TOKEN_SAMPLES
@@ -75,7 +73,7 @@ MISCOUNTED = KnownFault("padding-right-miscounted",
                         needs="another delay than the default")
 CHUNK_SURPLUS = KnownFault("padding-chunk-surplus",
                            "Pad only to the next multiple of 30 s: add no chunk of silence.", MEL,
-                           needs="a clip of exactly 30 s, if it is only then")
+                           needs="in some ports, a clip of exactly 30 s, which --thorough adds")
 CHUNK_MISSING = KnownFault("padding-chunk-missing", "Fill the last chunk with silence; do not drop it.", MEL,
                            needs="over 30 s")
 STRIDED = KnownFault("stem-both-stride-2", "Only the second convolution has stride 2.", STEM,
@@ -104,7 +102,7 @@ def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | No
     """The slip that leaves the mel so many frames, and for a miscount the tokens of silence."""
     if frames == len(case.padded) // HOP + 1:
         return LAST_FRAME, None
-    if not case.hp.family.streams:
+    if case.rules.pads_to_chunks:
         is_surplus = frames * HOP > len(case.padded) and frames * HOP % CHUNK_SAMPLES == 0
         return (CHUNK_SURPLUS, None) if is_surplus else None
     token = TOKEN_SAMPLES // HOP

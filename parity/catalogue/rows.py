@@ -13,26 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.model.gates import STEM
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference import Case, Stage
+from voxgate.parity.replay import Form, KnownFault, Patch
 from voxgate.parity.replay import patches as p
-from voxgate.parity.replay.forms import Form, KnownFault
-from voxgate.parity.replay.patch import Patch
 
-STALE = KnownFault("rows-stale", "So many rows hold the one before them: a buffer is read before it is written.")
-ZERO = KnownFault("rows-zero", "So many rows are zero: they were never written.")
-REPEATED = KnownFault("rows-repeated", "Rows repeat those so far back: a read or a write does not move on.")
-SHIFTED = KnownFault("rows-shifted", "The rows come so many places late: check the offset at which they are written.")
-MISSING = KnownFault("rows-missing", "So many rows are left out: keep what does not fill a feed for the next.")
-SURPLUS = KnownFault("rows-surplus", "So many rows are put in: emit no overlap or padding.")
-CONTEXT_LOST = KnownFault(
-    "feed-context-lost",
-    "Each feed of so many rows starts afresh: carry over the convolutions' last frames and the KV cache.",
-    needs="more than one feed",
-)
-RESTARTED = KnownFault(
-    "feed-positions-restart", "Count RoPE positions on from feed to feed.", needs="more than one feed"
-)
+# fmt: off
+STALE = KnownFault("rows-stale", "That many rows repeat the one before them. Write each buffer before you read it.")
+ZERO = KnownFault("rows-zero", "That many rows are zero. The port probably never writes them.")
+REPEATED = KnownFault("rows-repeated", "Some rows repeat those that many places back. Advance each read and write.")
+SHIFTED = KnownFault("rows-shifted", "The rows come that many places late. Check the offset at which they are written.")
+MISSING = KnownFault("rows-missing", "That many rows are left out. Keep what does not fill a feed for the next one.")
+SURPLUS = KnownFault("rows-surplus", "That many rows are put in. Do not emit any overlap or padding.")
+CONTEXT_LOST = KnownFault("feed-context-lost", "Each feed of that many rows starts afresh. Carry over the "
+                          "convolutions' last frames and the KV cache.", needs="more than one feed")
+RESTARTED = KnownFault("feed-positions-restart", "Count RoPE positions on from feed to feed.",
+                       needs="more than one feed")
+# fmt: on
 OF_ROWS = [STALE, ZERO, REPEATED, SHIFTED, MISSING, SURPLUS, CONTEXT_LOST, RESTARTED]
 _NO_ROW = -1  # as a source, gives zeros
 _VOTERS = 32

@@ -6,11 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, STEM, Side
-from voxgate.parity.reference.model import WHISPER_STEM
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference import WHISPER_STEM, Stage
+from voxgate.parity.replay import Form, KnownFault
 from voxgate.parity.replay import patches as p
 from voxgate.parity.replay import wiring as w
-from voxgate.parity.replay.forms import Form, KnownFault
 
 _GELU = "Use the exact GELU (erf)."
 # The stages, the functions that HF calls there, the one right activation if there is one, and the remedy.

@@ -13,11 +13,9 @@ from torch import Tensor
 from voxgate.model.arithmetic import Rounding
 from voxgate.model.catalog import catalog
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.reference.model import ALL_LOGITS, Case
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference import ALL_LOGITS, Case, Stage
 from voxgate.parity.reference.weights import pairs_to_halves, short_name
-from voxgate.parity.replay.forms import Form, KnownFault, Number
-from voxgate.parity.replay.patch import Patch
+from voxgate.parity.replay import Form, KnownFault, Number, Patch
 from voxgate.parity.replay.patches import Change, MakePatch
 
 BIAS_DROPPED = KnownFault("enc-bias-dropped", "Add every bias: q, v, the attention output, the FFN and a LayerNorm.")

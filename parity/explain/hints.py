@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import EMBEDDED, MEL, Gate, inside
-from voxgate.parity.measure import blame
+from voxgate.parity.measure import Limits, Measured, blame, distance
 from voxgate.parity.measure.decoding import nearest_ids
-from voxgate.parity.measure.distances import Limits, distance
-from voxgate.parity.measure.sweep import Measured
+from voxgate.parity.replay import Region, Replayer
 from voxgate.parity.replay.executor import unchanged
-from voxgate.parity.replay.replayer import Scene, Subject
 
 
 def _changes(mel: Tensor) -> Tensor:
@@ -29,32 +27,34 @@ def _is_other_audio(found: Tensor, clean: Tensor) -> bool:
     return float(torch.fft.irfft(ours * theirs.conj(), size).max()) < 0.45
 
 
-def _has_other_weights(scene: Scene, found: Tensor, clean: Tensor) -> bool:
+def _has_other_weights(replayer: Replayer, found: Tensor, clean: Tensor) -> bool:
     """A lookup has no arithmetic, so the right rows with slightly other values come from another table."""
-    return distance(found, clean).rel_l2 < 0.3 and nearest_ids(scene.case, found) == scene.ids[: len(found)].tolist()
+    return (
+        distance(found, clean).rel_l2 < 0.3 and nearest_ids(replayer.case, found) == replayer.ids[: len(found)].tolist()
+    )
 
 
-def for_unexplained(measured: Measured, subject: Subject, gate: Gate) -> str:
-    scene, result = measured.scene, measured.gates[gate.name].result
+def for_unexplained(measured: Measured, region: Region, gate: Gate) -> str:
+    replayer, evidence = measured.replayer, measured.gates[gate.name]
     if gate.step is not None:
-        first_dumped = any(scene.reader.graph[name].step == 0 for name in measured.gates)
+        first_dumped = any(replayer.graph[name].step == 0 for name in measured.gates)
         first_holds = first_dumped and not blame.wrong_logits(measured, last_step=0)
         return "The first step holds, so look at the KV cache and its positions." if first_holds else ""
-    if measured.gates[gate.name].absurd:
+    if evidence.is_absurd:
         return "Its values are far too large: look for a read past a buffer, or memory that was never written."
-    if gate.name not in (MEL, EMBEDDED) and len(scene.segment(subject).blocks) > 1:
+    if gate.name not in (MEL, EMBEDDED) and len(replayer.segment(region).blocks) > 1:
         return "Dump the blocks before it to place the fault."
-    found, (clean,) = scene.found(subject), scene.replay(subject, [unchanged])
-    limits = Limits(result.limit or 0, result.row_limit or 0, 0, 0)
+    found, (clean,) = replayer.found(region), replayer.replay(region, [unchanged])
+    limits = Limits(evidence.limit or 0, evidence.row_limit or 0)
     if found.shape == clean.shape and limits.allow(distance(found.reshape(found.shape[::-1]).T, clean)):
         return "It is transposed: its values are right, but they lie in the order [width, time]."
     if gate.name == MEL and _is_other_audio(found, clean):
         return "Its loudness does not follow this clip's: was the dump made from other audio?"
-    if gate.name == EMBEDDED and found.shape == clean.shape and _has_other_weights(scene, found, clean):
+    if gate.name == EMBEDDED and found.shape == clean.shape and _has_other_weights(replayer, found, clean):
         return (
             "The ids are right, so the port has other weights. If it read a quantised file, pass --gguf. "
             "If it quantises by itself, check it against a copy of the checkpoint with its dequantised weights."
         )
-    if inner := [part.name for part in inside(gate) if not subject.stage.given and not gate.part]:
+    if inner := [part.name for part in inside(gate) if not region.stage.given and not gate.part]:
         return f"To place it at one operation, dump any of {', '.join(inner)}."
     return ""

@@ -8,22 +8,20 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import MEL
-from voxgate.parity.explain.signatures import NOISE_SAMPLES, Replays, Sample, stride_for, variations
-from voxgate.parity.measure.sweep import Measured
-from voxgate.parity.reference.model import ALL_LOGITS
-from voxgate.parity.replay.executor import Executor, Variation
-from voxgate.parity.replay.forms import Form
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.patch import Patch
-from voxgate.parity.replay.replayer import Scene, Subject, every
+from voxgate.parity import policy
+from voxgate.parity.explain.signatures import GateSample, Replays, stride_for, variations
+from voxgate.parity.measure import Measured
+from voxgate.parity.reference import ALL_LOGITS
+from voxgate.parity.replay import Executor, Form, Hypothesis, Patch, Region, Replayer, Variation, strided
 from voxgate.support import cache
 
 _ROWS = 48
 _FIRST_TOKENS = Patch(attributes={"slices": lambda slices: slices[:4]})  # of the head
 
 
-def can_be_sketched(scene: Scene, subject: Subject) -> bool:
-    return not subject.misfit and (subject.gate.is_activation or not scene.segment(subject).blocks)
+def applies_to(replayer: Replayer, region: Region) -> bool:
+    is_cheap = region.gate.is_activation or not replayer.segment(region).blocks
+    return replayer.shortcuts and is_cheap and not region.has_wrong_length
 
 
 def _on_first_tokens(variation: Variation) -> Variation:
@@ -31,34 +29,34 @@ def _on_first_tokens(variation: Variation) -> Variation:
 
 
 def _cached_changes(
-    measured: Measured, subject: Subject, assumed: Assumptions, forms: Sequence[Form], stride: int
+    measured: Measured, region: Region, hypothesis: Hypothesis, forms: Sequence[Form], stride: int
 ) -> list[Tensor]:
     """What each imitation and each form changes in the reference's own pass. That holds for any port close to it."""
-    trace, segment = measured.recomputer.traces.stored, measured.scene.segment(subject)
+    trace, segment = measured.replayer.trace, measured.replayer.segment(region)
 
     def build(folder: Path) -> None:
-        executor = Executor(trace.case, {name: trace[name] for name in segment.origin}, variations(assumed, forms))
-        clean, *others = executor.result(segment.stages, subject.every(stride))
+        executor = Executor(trace.case, {name: trace[name] for name in segment.origin}, variations(hypothesis, forms))
+        clean, *others = executor.result(segment.stages, region.strided(stride))
         np.savez(folder / "changes.npz", *((rows - clean).cpu().numpy() for rows in others))
 
-    case, code = trace.case, cache.digest_code(Path(__file__).parent)
-    rounding = assumed.arithmetic, sorted(assumed.conventions)
-    asked = rounding, [form.label for form in forms], segment.origin, subject.every(stride)
-    key = cache.digest(code, trace.key(subject.gate.name), len(case.samples), case.delay, case.streamed, asked)
+    case, code = trace.case, cache.digest_code(Path(__file__).parent, Path(__file__).parents[1] / "catalogue")
+    rounding = hypothesis.arithmetic, sorted(hypothesis.conventions)
+    asked = rounding, [form.label for form in forms], segment.origin, region.strided(stride)
+    key = cache.digest(code, trace.key(region.gate.name), len(case.samples), case.delay, case.streamed, asked)
     with np.load(cache.entry("signatures", key, build) / "changes.npz") as changes:
         return [torch.from_numpy(rows).to(case.reference.device) for rows in changes.values()]
 
 
-def sketch(measured: Measured, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Sample:
-    scene, recomputer = measured.scene.under(assumed, subject), measured.recomputer
-    found = scene.found(subject)
+def sample(measured: Measured, region: Region, hypothesis: Hypothesis, forms: Sequence[Form]) -> GateSample:
+    replayer = measured.replayer.under(hypothesis, region)
+    found = replayer.found(region)
     # Some faults of the mel touch only the frames at its edges and seams.
-    stride = max(stride_for(found), 1 if MEL in scene.segment(subject).names else len(found) // _ROWS | 1)
-    if subject.gate.is_activation and assumed == recomputer.declared and recomputer.trace_stands_in(scene, subject):
-        (clean,) = scene.replay(subject, [assumed.exact], stride)
-        outputs = [clean + change for change in _cached_changes(measured, subject, assumed, forms, stride)]
+    stride = max(stride_for(found), 1 if MEL in replayer.segment(region).names else len(found) // _ROWS | 1)
+    if region.gate.is_activation and hypothesis == replayer.declared and replayer.trace_stands_in(region):
+        (clean,) = replayer.replay(region, [hypothesis.exact], stride)
+        outputs = [clean + change for change in _cached_changes(measured, region, hypothesis, forms, stride)]
     else:
-        clean, *outputs = scene.replay(subject, list(map(_on_first_tokens, variations(assumed, forms))), stride)
-    faulty = dict(zip(forms, outputs[NOISE_SAMPLES:], strict=True))
-    replays = Replays(every(stride, found)[:, : clean.shape[1]], clean, outputs[:NOISE_SAMPLES], faulty)
-    return Sample(subject.gate.name, replays)
+        clean, *outputs = replayer.replay(region, list(map(_on_first_tokens, variations(hypothesis, forms))), stride)
+    faulty = dict(zip(forms, outputs[policy.NOISE_SAMPLES :], strict=True))
+    replays = Replays(strided(stride, found)[:, : clean.shape[1]], clean, outputs[: policy.NOISE_SAMPLES], faulty)
+    return GateSample(region.gate.name, replays)

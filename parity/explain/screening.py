@@ -1,92 +1,85 @@
-"""Look in the gates that hold for known faults below their noise."""
+"""Look in the gates that hold for known faults below their noise.
+
+Each listed fault is estimated by its signature, pooled over the gates, until it is ruled out. Of those that are
+present, the clearest is taken out of the error before the next is looked for.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from voxgate.model.gates import Side
+from voxgate.parity import policy
 from voxgate.parity.catalogue.listed import listed
-from voxgate.parity.explain import fitting
-from voxgate.parity.explain import prescreening as sketches
-from voxgate.parity.explain import signatures as evidence
-from voxgate.parity.explain.diagnosis import Diagnosis, named
+from voxgate.parity.explain import fitting, prescreening, signatures
+from voxgate.parity.explain.diagnosis import Hypotheses
 from voxgate.parity.explain.naming import Cause
 from voxgate.parity.explain.search import Search, applicable
-from voxgate.parity.explain.signatures import Sample, estimate
-from voxgate.parity.measure import blame
-from voxgate.parity.measure.blame import Outcome
+from voxgate.parity.explain.signatures import GateSample, estimate
+from voxgate.parity.measure import Measured, blame
 from voxgate.parity.measure.distances import heat_map
-from voxgate.parity.measure.sweep import Measured
-from voxgate.parity.replay.forms import Form, Scale
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.replayer import Subject
-from voxgate.parity.result import Screened, Status
+from voxgate.parity.replay import Form, Hypothesis, Region, Scale
+from voxgate.parity.result import Evidence, Screened
 
-_SCREENED_BLOCKS = 4  # of each stack
 _OPEN = (Screened.CANNOT_TELL, Screened.PRESENT)
 _EXERCISED = (*_OPEN, Screened.ABSENT)
 
 
-@dataclass(frozen=True)
-class Screening:
-    verdicts: dict[str, Screened]  # by fault id
-    outcomes: dict[str, Outcome]  # with the faults that were found present
+def _hypothesis_at(shown: Hypotheses, gate: str) -> Hypothesis:
+    return replace(shown.by_gate[gate], arithmetic=shown.known.arithmetic)
 
 
-def _assumed(diagnosis: Diagnosis, gate: str) -> Assumptions:
-    return replace(diagnosis.explained[gate], arithmetic=diagnosis.known.arithmetic)
-
-
-def screened(measured: Measured, diagnosis: Diagnosis) -> Iterator[Subject]:
+def screened(measured: Measured, shown: Hypotheses) -> Iterator[Region]:
     """Those that hold, and are isolated well enough."""
     blocks_seen = defaultdict[Side, set[str]](set)
-    for subject in measured.subjects:
-        blocks = measured.scene.segment(subject).blocks
-        if subject.gate.name not in diagnosis.explained or len(blocks) > 1 or blame.spoilers(measured, subject, ()):
+    for region in measured.regions:
+        blocks = measured.replayer.segment(region).blocks
+        if region.gate.name not in shown.by_gate or len(blocks) > 1 or blame.wrong_inputs(measured, region, ()):
             continue
         for block in blocks:
             blocks_seen[block.side].add(block.host)
-        if not blocks or len(blocks_seen[blocks[0].side]) <= _SCREENED_BLOCKS:
-            yield subject
+        if not blocks or len(blocks_seen[blocks[0].side]) <= policy.SCREENED_BLOCKS:
+            yield region
 
 
 def _can_be_fitted(form: Form) -> bool:
     return bool(form.number and form.number.scale is not Scale.WHOLE)
 
 
-def _is_open(samples: list[Sample], form: Form, unsettled: Collection[Screened] = _OPEN) -> bool:
+def _is_open(samples: list[GateSample], form: Form, unsettled: Collection[Screened] = _OPEN) -> bool:
     """A number that is not its usual wrong value may still be another."""
     found = estimate(samples, {form: 1})
     return found.verdict in unsettled or (_can_be_fitted(form) and found.may_be_some)
 
 
-def _samples(measured: Measured, diagnosis: Diagnosis, wanted: list[Form], sketch: bool) -> list[Sample]:
+def _samples(measured: Measured, shown: Hypotheses, wanted: list[Form]) -> list[GateSample]:
     """Evidence from each gate that can settle an open question."""
-    scene, samples = measured.scene, list[Sample]()
-    for subject in screened(measured, diagnosis):
-        assumed, tried = _assumed(diagnosis, subject.gate.name), {form for sample in samples for form in sample.tried}
-        forms = applicable(scene, subject, assumed, wanted)
+    replayer, samples = measured.replayer, list[GateSample]()
+    for region in screened(measured, shown):
+        hypothesis, tried = (
+            _hypothesis_at(shown, region.gate.name),
+            {form for sample in samples for form in sample.tried},
+        )
+        forms = applicable(replayer, region, hypothesis, wanted)
         # Among inner gates, a fault shows only at its own operation.
-        unsettled = (*_OPEN, Screened.NOT_EXERCISED) if subject.stage.given else _OPEN
+        unsettled = (*_OPEN, Screened.NOT_EXERCISED) if region.stage.given else _OPEN
         if forms := [form for form in forms if form not in tried or _is_open(samples, form, unsettled)]:
-            samples += _of_subject(measured, subject, assumed, forms, sketch)
+            samples += _of_region(measured, region, hypothesis, forms)
     return samples
 
 
-def _of_subject(
-    measured: Measured, subject: Subject, assumed: Assumptions, forms: list[Form], sketch: bool
-) -> list[Sample]:
+def _of_region(measured: Measured, region: Region, hypothesis: Hypothesis, forms: list[Form]) -> list[GateSample]:
     """A few rows clear most faults. Any that they leave open are looked for in all rows."""
-    scene = measured.scene
-    if not (sketch and sketches.can_be_sketched(scene, subject)):
-        return [evidence.sample(scene, subject, assumed, forms)]
-    few = sketches.sketch(measured, subject, assumed, forms)
+    replayer = measured.replayer
+    if not prescreening.applies_to(replayer, region):
+        return [signatures.sample(replayer, region, hypothesis, forms)]
+    few = prescreening.sample(measured, region, hypothesis, forms)
     left_open = [form for form in forms if _is_open([few], form, _EXERCISED if form.fault.in_few_rows else _OPEN)]
     few.tried -= set(left_open)
-    return [few, evidence.sample(scene, subject, assumed, left_open)] if left_open else [few]
+    return [few, signatures.sample(replayer, region, hypothesis, left_open)] if left_open else [few]
 
 
-def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, list[Form]]]:
+def _present(samples: list[GateSample], forms: list[Form]) -> Iterator[tuple[str, list[Form]]]:
     """Each fault that is there, with the first gate that shows it. The clearest is taken out before the next."""
     known: list[Form] = []
     while True:
@@ -96,66 +89,72 @@ def _present(samples: list[Sample], forms: list[Form]) -> Iterator[tuple[str, li
             return
         best = max(present, key=lambda form: estimates[form].explained)
         alone = {sample.gate: estimate([sample], {best: 1}, known) for sample in samples}
-        gate = next(gate for gate, found in alone.items() if found.energy and found.share + 3 * found.spread > 0.5)
-        yield gate, evidence.suspects(samples, best, present, known)
+        gate = next(
+            gate for gate, found in alone.items() if found.energy and found.share + 3 * found.spread > policy.HALFWAY
+        )
+        yield gate, signatures.suspects(samples, best, present, known)
         known.append(best)
 
 
-def _refitted(measured: Measured, diagnosis: Diagnosis, samples: list[Sample], form: Form) -> Form:
+def _refitted(measured: Measured, shown: Hypotheses, samples: list[GateSample], form: Form) -> Form:
     """A number that is only a little wrong shows as some share of the signature of its usual wrong value."""
     found = estimate(samples, {form: 1})
     if not (_can_be_fitted(form) and found.is_clearly_some):
         return form
-    seen_clearly = any((known.place, known.value) == (form.place, form.value) for known in diagnosis.known.forms)
+    seen_clearly = any((known.place, known.value) == (form.place, form.value) for known in shown.known.forms)
     if seen_clearly and found.verdict is Screened.PRESENT:
         return form
     clearest = min(samples, key=lambda sample: estimate([sample], {form: 1}).spread).gate
-    subject, assumed = measured.gates[clearest].subject, _assumed(diagnosis, clearest)
-    residuals = Search(measured.scene, subject, assumed).residuals
-    lead = fitting.plainest(residuals, fitting.descended(residuals, assumed.with_forms(form), assumed), assumed)
-    return lead.assumed.forms[-1]
+    region, hypothesis = measured.region_of[clearest], _hypothesis_at(shown, clearest)
+    residuals = Search(measured.replayer, region, hypothesis).residuals
+    fit = fitting.plainest(residuals, fitting.descended(residuals, hypothesis.with_forms(form), hypothesis), hypothesis)
+    return fit.hypothesis.forms[-1]
 
 
-def _unrounded(measured: Measured, diagnosis: Diagnosis) -> Diagnosis:
+def _unrounded(measured: Measured, shown: Hypotheses) -> Hypotheses:
     """A fitted number is reported in few digits, and what those leave over could pass for another fault."""
-    explained = dict(diagnosis.explained)
-    for subject in screened(measured, diagnosis):
-        assumed = explained[subject.gate.name]
-        exact = tuple(form for form in assumed.forms if not form.number or form.value in form.number.usual)
-        if exact != assumed.forms and not subject.misfit:
-            residuals = Search(measured.scene, subject, assumed).residuals
-            explained[subject.gate.name] = fitting.descended(residuals, assumed, replace(assumed, forms=exact)).assumed
-    return replace(diagnosis, explained=explained)
+    explained = dict(shown.by_gate)
+    for region in screened(measured, shown):
+        hypothesis = explained[region.gate.name]
+        exact = tuple(form for form in hypothesis.forms if not form.number or form.value in form.number.usual)
+        if exact != hypothesis.forms and not region.has_wrong_length:
+            residuals = Search(measured.replayer, region, hypothesis).residuals
+            explained[region.gate.name] = fitting.descended(
+                residuals, hypothesis, replace(hypothesis, forms=exact)
+            ).hypothesis
+    return replace(shown, by_gate=explained)
 
 
-def screen(measured: Measured, diagnosis: Diagnosis) -> Screening:
-    diagnosis = _unrounded(measured, diagnosis)
-    scene, outcomes, sketch = measured.scene, dict(diagnosis.outcomes), measured.recomputer.shortcuts
-    wanted = listed(scene.case)
-    samples = _samples(measured, diagnosis, wanted, sketch)
+def _with_fault(measured: Measured, shown: Hypotheses, gate: Evidence, suspects: list[Form]) -> Evidence:
+    replayer, region, hypothesis = measured.replayer, measured.region_of[gate.name], _hypothesis_at(shown, gate.name)
+    (clean,) = replayer.replay(region, [hypothesis.exact])
+    holding = gate.replayed or gate
+    message = "It is within its limits, but its error holds the signature of a known fault."
+    flagged = replace(holding, message=message, heat_map=heat_map(replayer.found(region), clean))
+    faults = (*gate.faults, Cause.of(replayer, region, hypothesis, suspects).fault_at(flagged))
+    figures = gate if gate.faults and not gate.wrong_inputs else flagged
+    return replace(figures, faults=faults, replayed=holding, conventions=gate.conventions)
+
+
+def screen(
+    measured: Measured, diagnosed: dict[str, Evidence], shown: Hypotheses
+) -> tuple[dict[str, Evidence], dict[str, Screened]]:
+    """The evidence with the faults that were found, and what is known of each fault by its id."""
+    shown, gates = _unrounded(measured, shown), dict(diagnosed)
+    wanted = listed(measured.replayer.case)
+    samples = _samples(measured, shown, wanted)
     usual = [form for form in wanted if any(form in sample.tried for sample in samples)]
-    forms = [_refitted(measured, diagnosis, samples, form) for form in usual]
-    if forms != usual or (sketch and any(_present(samples, forms))):  # it must be told from the others on the same rows
-        samples = _samples(measured, diagnosis, forms, sketch=False)
+    forms = [_refitted(measured, shown, samples, form) for form in usual]
+    if forms != usual or (measured.replayer.shortcuts and any(_present(samples, forms))):
+        # A fault that is there must be told from the others on the same rows.
+        samples = _samples(replace(measured, replayer=replace(measured.replayer, shortcuts=False)), shown, forms)
     present = list(_present(samples, forms))
-    for gate, suspects in present:
-        subject, assumed, outcome = measured.gates[gate].subject, _assumed(diagnosis, gate), outcomes[gate]
-        (clean,) = scene.replay(subject, [assumed.exact])
-        message = "Within its limits, but its error holds the signature of a known fault."
-        flagged = replace(
-            outcome.excused or outcome.result,
-            status=Status.FAIL,
-            message=message,
-            heat_map=heat_map(scene.found(subject), clean),
-        )
-        fault = named(flagged, Cause.of(scene, subject, assumed, suspects))
-        result = outcome.result if outcome.result.status is Status.FAIL else flagged
-        excused = outcome.excused or outcome.result
-        outcomes[gate] = replace(outcome, result=result, faults=(*outcome.faults, fault), follows=(), excused=excused)
+    for name, suspects in present:
+        gates[name] = _with_fault(measured, shown, gates[name], suspects)
     known = [suspects[0] for _, suspects in present]
     # A fault is absent only if each of its forms is.
     caution = [Screened.NOT_EXERCISED, Screened.ABSENT, Screened.CANNOT_TELL, Screened.PRESENT]
     others = [(form.fault.id, estimate(samples, {form: 1}, known).verdict) for form in forms if form not in known]
     verdicts = dict(sorted(others, key=lambda item: caution.index(item[1])))
-    found = {form.fault.id: Screened.PRESENT for form in (*known, *diagnosis.known.forms)}
-    return Screening(verdicts | found, outcomes)
+    found = {form.fault.id: Screened.PRESENT for form in (*known, *shown.known.forms)}
+    return gates, verdicts | found

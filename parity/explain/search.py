@@ -1,4 +1,8 @@
-"""Which faults bring the reference closest to a port. This only proposes; a replay must then prove them."""
+"""Which listed faults bring the reference closest to a port. This only proposes, and `naming` then proves.
+
+Each round replays every fault that could apply, keeps the one that leaves the smallest residual, and fits any number in
+it. The rounds go on for as long as they help.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,13 +17,10 @@ from voxgate.parity.catalogue.resampler import RESAMPLER_FORMS
 from voxgate.parity.catalogue.resizing import cut_after, resizing_forms
 from voxgate.parity.catalogue.rows import Misplaced
 from voxgate.parity.catalogue.structure import skipping
-from voxgate.parity.explain import fitting
-from voxgate.parity.explain import signatures as evidence
-from voxgate.parity.explain.residuals import Lead, Residuals
+from voxgate.parity.explain import fitting, signatures
+from voxgate.parity.explain.residuals import Fit, Residuals
 from voxgate.parity.measure import distances
-from voxgate.parity.replay.forms import Form
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.replayer import Scene, Subject, every
+from voxgate.parity.replay import Form, Hypothesis, Region, Replayer, strided
 
 RIVALS = 5
 MANY_BLOCKS = 8  # between two dumped gates
@@ -27,31 +28,33 @@ _LARGE_WIDTH, _ROWS_OF_A_LARGE_BLOCK = 1024, 96
 _LEAST_GAIN = 0.02  # of the squared residual, for a further form to be worth a try
 
 
-def applicable(scene: Scene, subject: Subject, assumed: Assumptions, forms: Iterable[Form]) -> list[Form]:
-    """The forms that would change the subject, and be a further fault under these assumptions."""
-    stages, had = scene.segment(subject).stages, {form.place for form in assumed.forms if not form.only}
+def applicable(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: Iterable[Form]) -> list[Form]:
+    """The forms that would change the region, and be a further fault under these hypothesis."""
+    stages, had = replayer.segment(region).stages, {form.place for form in hypothesis.forms if not form.only}
     return [
         form
         for form in forms
         if form.place not in had
-        and form not in assumed.forms
-        and any(form.reaches(scene.case, s) and assumed.arithmetic[s.side] not in form.fault.right_in for s in stages)
+        and form not in hypothesis.forms
+        and any(
+            form.reaches(replayer.case, s) and hypothesis.arithmetic[s.side] not in form.fault.right_in for s in stages
+        )
     ]
 
 
-def misplaced(scene: Scene, subject: Subject, assumed: Assumptions) -> Misplaced:
+def misplaced(replayer: Replayer, region: Region, hypothesis: Hypothesis) -> Misplaced:
     """Beside all of the reference's rows, even if a right port need not dump them all."""
-    to_the_end = replace(subject, rows=slice(subject.rows.start, None))
-    clean, *imitations = scene.replay(to_the_end, assumed.variations)
-    found, limits = scene.found(subject), distances.Limits.derive(clean, imitations)
-    count, above_noise = min(len(found), len(clean)), max(distances.TENSOR_FLOOR, distances.MARGIN * limits.row_noise)
-    return Misplaced(subject.stage, found, clean, distances.wrong_rows(found[:count], clean[:count], above_noise))
+    to_the_end = replace(region, has_wrong_length=True)
+    clean, *imitations = replayer.replay(to_the_end, hypothesis.variations)
+    found, limits = replayer.found(region), distances.Limits.derive(clean, imitations)
+    count = min(len(found), len(clean))
+    return Misplaced(region.stage, found, clean, distances.wrong_rows(found[:count], clean[:count], limits.above_noise))
 
 
-def sampled_rows(subject: Subject) -> int:
+def sampled_rows(region: Region) -> int:
     """How many rows a search takes of a block of real size. 0 is all, as of any other."""
-    stack = subject.stage.stack
-    return _ROWS_OF_A_LARGE_BLOCK if stack and stack.width >= _LARGE_WIDTH and not subject.misfit else 0
+    stack = region.stage.stack
+    return _ROWS_OF_A_LARGE_BLOCK if stack and stack.width >= _LARGE_WIDTH and not region.has_wrong_length else 0
 
 
 class Search:
@@ -60,82 +63,84 @@ class Search:
     rounds = 4
     wrong_rows = 0  # that a sample of the rows should hold, if not `sampled_rows`
 
-    def __init__(self, scene: Scene, subject: Subject, start: Assumptions) -> None:
-        self.scene, self.subject, self._start = scene, subject, start
+    def __init__(self, replayer: Replayer, region: Region, start: Hypothesis) -> None:
+        self.replayer, self.region, self._start = replayer, region, start
         self.rivals: list[Form] = []  # the runners-up
 
     def _stride(self) -> int:
         """For a sample that shows the error as all rows do."""
-        found, wanted = self.scene.found(self.subject), self.wrong_rows or sampled_rows(self.subject)
+        found, wanted = self.replayer.found(self.region), self.wrong_rows or sampled_rows(self.region)
         if not wanted:
-            return evidence.stride_for(found)
-        (clean,) = self.scene.replay(self.subject, [self._start.exact])
+            return signatures.stride_for(found)
+        (clean,) = self.replayer.replay(self.region, [self._start.exact])
         errors = distances.row_errors(found, clean).square()
         wrong_rows = int((errors.sum().square() / errors.square().sum()).nan_to_num(1))
-        stride = max(wrong_rows // wanted | 1, evidence.stride_for(found))
-        return stride if every(stride, errors).mean() > errors.mean() / 3 else 1
+        stride = max(wrong_rows // wanted | 1, signatures.stride_for(found))
+        return stride if strided(stride, errors).mean() > errors.mean() / 3 else 1
 
     @cached_property
     def residuals(self) -> Residuals:
-        return Residuals(self.scene, self.subject, 1 if self.subject.misfit else self._stride())
+        return Residuals(self.replayer, self.region, 1 if self.region.has_wrong_length else self._stride())
 
-    def with_each(self, start: Assumptions, forms: Iterable[Form]) -> list[Lead]:
-        usable = applicable(self.scene, self.subject, start, forms)
-        return self.residuals.leads(start, [start.with_forms(form) for form in usable])
+    def with_each(self, start: Hypothesis, forms: Iterable[Form]) -> list[Fit]:
+        usable = applicable(self.replayer, self.region, start, forms)
+        return self.residuals.fits(start, [start.with_forms(form) for form in usable])
 
-    def best(self, options: Sequence[Assumptions]) -> Lead:
+    def best(self, options: Sequence[Hypothesis]) -> Fit:
         return self.residuals.best(options[0], options)
 
-    def resized(self, start: Assumptions) -> Lead:
+    def resized(self, start: Hypothesis) -> Fit:
         """With the fault that gives the port's length, if there is one."""
-        frames = len(self.scene.found(self.subject)) * TOKEN_SAMPLES // HOP // self.subject.gate.rows_per_token
-        leads = [self.best([start]), *self.with_each(start, resizing_forms(self.scene.case, frames))]
-        best = min(leads, key=lambda lead: lead.residual)
-        moved = self.with_each(start, misplaced(self.scene, self.subject, start).forms())
-        return next((lead for lead in moved if lead.residual < best.residual / 2 - self.residuals.floor), best)
+        frames = len(self.replayer.found(self.region)) * TOKEN_SAMPLES // HOP // self.region.gate.rows_per_token
+        fits = [self.best([start]), *self.with_each(start, resizing_forms(self.replayer.case, frames))]
+        best = min(fits, key=lambda fit: fit.residual)
+        moved = self.with_each(start, misplaced(self.replayer, self.region, start).forms())
+        return next((fit for fit in moved if fit.residual < best.residual / 2 - self.residuals.floor), best)
 
     def listed_forms(self) -> Iterator[Form]:
-        case, subject = self.scene.case, self.subject
+        case, region = self.replayer.case, self.region
         yield from listed(case)
         yield from RESAMPLER_FORMS if case.original else ()
-        for block in self.scene.segment(subject).whole_blocks:
-            if block is subject.stage or block.gate not in self.scene.anchors:
+        for block in self.replayer.segment(region).whole_blocks:
+            if block is region.stage or block.gate not in self.replayer.port_gates:
                 yield skipping(block)
-        if subject.gate.name == MEL and not case.hp.family.streams and subject.until < case.audio_tokens:
-            yield cut_after(subject.rows.stop)
-        if subject.gate.step is not None:
+        if region.gate.name == MEL and case.rules.pads_to_chunks and region.until < case.audio_tokens:
+            yield cut_after(region.rows.stop)
+        if region.gate.step is not None:
             yield from map(position_offset(Side.DECODER, len(case.prompt)).at, (1, -1))
 
-    def _one_step_on(self, lead: Lead) -> Lead:
-        start = lead.assumed
+    def _one_step_on(self, fit: Fit) -> Fit:
+        start = fit.hypothesis
         singles = sorted(self.with_each(start, self.listed_forms()), key=lambda one: one.residual)
         if not singles:
-            return lead
-        self.rivals += [single.assumed.forms[-1] for single in singles[:RIVALS]]
-        if singles[0].residual < lead.residual / 10:
+            return fit
+        self.rivals += [single.hypothesis.forms[-1] for single in singles[:RIVALS]]
+        if singles[0].residual < fit.residual / 10:
             return singles[0]
         # Two gross faults do not add up, so neither need help by itself.
-        alike = [one.assumed.forms[-1] for one in sorted(singles, key=lambda one: -one.likeness) if one.likeness > 0.2]
+        alike = [
+            one.hypothesis.forms[-1] for one in sorted(singles, key=lambda one: -one.likeness) if one.likeness > 0.2
+        ]
         pairs = [start.with_forms(a, b) for a, b in combinations(alike[:RIVALS], 2) if a.place != b.place]
         best_pair = self.residuals.best(start, pairs)
         return best_pair if best_pair.residual < 0.8 * singles[0].residual else singles[0]
 
-    def _refitted(self, lead: Lead, known: Assumptions) -> Lead:
+    def _refitted(self, fit: Fit, known: Hypothesis) -> Fit:
         """A usual value may only be near the port's. But with another fault left, a fit would take up some of that."""
-        closer = fitting.descended(self.residuals, lead.assumed, known)
-        return fitting.plainest(self.residuals, closer, known) if closer.residual < 0.9 * lead.residual else lead
+        closer = fitting.descended(self.residuals, fit.hypothesis, known)
+        return fitting.plainest(self.residuals, closer, known) if closer.residual < 0.9 * fit.residual else fit
 
-    def leads(self, known: Assumptions) -> Iterator[Assumptions]:
+    def fits(self, known: Hypothesis) -> Iterator[Hypothesis]:
         """Ever more faults, for as long as they help."""
-        lead = self.best([known])
+        fit = self.best([known])
         for _ in range(self.rounds):
-            further = self._one_step_on(lead)
-            if not self._helps(further, lead):
+            further = self._one_step_on(fit)
+            if not self._helps(further, fit):
                 return
-            lead = further
-            yield self._refitted(lead, known).assumed
+            fit = further
+            yield self._refitted(fit, known).hypothesis
 
-    def _helps(self, further: Lead, lead: Lead) -> bool:
+    def _helps(self, further: Fit, fit: Fit) -> bool:
         """After many blocks, almost any fault helps a little, and a round takes a pass of them all for each."""
-        is_deep = len(self.scene.segment(self.subject).blocks) > MANY_BLOCKS
-        return further.residual < (0.5 if is_deep else 1 - _LEAST_GAIN) * lead.residual
+        is_deep = len(self.replayer.segment(self.region).blocks) > MANY_BLOCKS
+        return further.residual < (0.5 if is_deep else 1 - _LEAST_GAIN) * fit.residual

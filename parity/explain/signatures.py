@@ -12,24 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxgate.parity.measure.distances import row_sizes
-from voxgate.parity.replay.executor import Variation
-from voxgate.parity.replay.forms import Form
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.replayer import Scene, Subject, every
+from voxgate.parity import policy
+from voxgate.parity.measure import row_sizes
+from voxgate.parity.replay import Form, Hypothesis, Region, Replayer, Variation, strided
 from voxgate.parity.result import Screened
 
-_FLOAT32_NOISE = 1e-7
-_SMALLEST_SIGNATURE = 3e-7  # one unit of bias in a port's square root could imitate a smaller one
-_WIDEST_SPREAD = 0.15
-NOISE_SAMPLES = 6
 _SAMPLED_ROWS = 4096
 Mix = dict[Form, float]  # a weighted sum of signatures
 
 
 @dataclass(frozen=True)
 class Replays:
-    """The same rows of a subject: the port's, the reference's, under imitated rounding, and with each fault."""
+    """The same rows of a region: the port's, the reference's, under imitated rounding, and with each fault."""
 
     found: Tensor
     clean: Tensor
@@ -37,7 +31,7 @@ class Replays:
     faulty: dict[Form, Tensor]
 
 
-class Sample:
+class GateSample:
     """One gate's residual, noise and signatures, kept as their inner products."""
 
     def __init__(self, gate: str, replays: Replays) -> None:
@@ -49,7 +43,7 @@ class Sample:
         vectors = torch.stack([found, *imitations, *usable.values()]).sub_(clean)
         # Each row counts by its own noise, so that a few huge rows do not decide alone.
         sizes = row_sizes(clean).float()
-        noise = (vectors[self.noises].square().sum(2).mean(0) + (_FLOAT32_NOISE * sizes).square()).sqrt()
+        noise = (vectors[self.noises].square().sum(2).mean(0) + (policy.FLOAT32_NOISE * sizes).square()).sqrt()
         self.clean_energy = float((sizes / noise).double().square().sum())
         parts = vectors.div_(noise[:, None]).flatten(1).split(1 << 16, dim=1)
         self.gram = torch.stack([part.double() @ part.double().T for part in parts]).sum(0).cpu().numpy()
@@ -71,23 +65,22 @@ class Estimate:
     def verdict(self) -> Screened:
         if not self.energy:
             return Screened.NOT_EXERCISED
-        if (
-            self.spread <= _WIDEST_SPREAD
-            and self.share > 6 * self.spread
-            and abs(self.share - 1) < 0.2 + 2 * self.spread
-        ):
+        is_near_1 = abs(self.share - 1) < policy.PRESENT_WITHIN + 2 * self.spread
+        if self.spread <= policy.WIDEST_SPREAD and self.share > policy.PRESENT_SIGMAS * self.spread and is_near_1:
             return Screened.PRESENT
-        return Screened.ABSENT if abs(self.share - 1) > max(0.5, 5 * self.spread) else Screened.CANNOT_TELL
+        is_far_from_1 = abs(self.share - 1) > max(policy.HALFWAY, policy.ABSENT_SIGMAS * self.spread)
+        return Screened.ABSENT if is_far_from_1 else Screened.CANNOT_TELL
 
     @property
     def is_clearly_some(self) -> bool:
         """Whether the port has half of the signature or more, of either sign."""
-        return self.spread <= _WIDEST_SPREAD and abs(self.share) > max(0.5, 6 * self.spread)
+        least = max(policy.HALFWAY, policy.PRESENT_SIGMAS * self.spread)
+        return self.spread <= policy.WIDEST_SPREAD and abs(self.share) > least
 
     @property
     def may_be_some(self) -> bool:
         """Whether more evidence could show that."""
-        return bool(self.energy) and abs(self.share) + 2 * self.spread > 0.5
+        return bool(self.energy) and abs(self.share) + 2 * self.spread > policy.HALFWAY
 
     @property
     def explained(self) -> float:
@@ -95,7 +88,7 @@ class Estimate:
         return (2 * self.share - 1) * self.energy
 
 
-def estimate(samples: Sequence[Sample], direction: Mix, known: Sequence[Form] = ()) -> Estimate:
+def estimate(samples: Sequence[GateSample], direction: Mix, known: Sequence[Form] = ()) -> Estimate:
     """Project on `direction` what is left of the residual after the `known` faults, pooled over the samples."""
     along = energy = variance = size = 0.0
     for sample in samples:
@@ -112,7 +105,7 @@ def estimate(samples: Sequence[Sample], direction: Mix, known: Sequence[Form] = 
         along, energy, size = along + shared, energy + own, size + sample.clean_energy
     if not energy:
         return Estimate(0, math.inf, 0)
-    resolvable = energy > _SMALLEST_SIGNATURE**2 * size
+    resolvable = energy > policy.SMALLEST_SIGNATURE**2 * size
     return Estimate(along / energy, math.sqrt(variance) / energy if resolvable else math.inf, energy)
 
 
@@ -121,26 +114,28 @@ def stride_for(found: Tensor) -> int:
     return len(found) // _SAMPLED_ROWS + 1 | 1  # odd, to meet each of a token's frames
 
 
-def variations(assumed: Assumptions, forms: Sequence[Form]) -> list[Variation]:
+def variations(hypothesis: Hypothesis, forms: Sequence[Form]) -> list[Variation]:
     """The exact one, the noises, and one with each further form."""
-    noises = [assumed.imitated(seed) for seed in range(NOISE_SAMPLES)]
-    return [assumed.exact, *noises, *(assumed.with_forms(form).exact for form in forms)]
+    noises = [hypothesis.imitated(seed) for seed in range(policy.NOISE_SAMPLES)]
+    return [hypothesis.exact, *noises, *(hypothesis.with_forms(form).exact for form in forms)]
 
 
-def replays(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Replays:
-    found = scene.found(subject)
-    stride = 1 if subject.misfit else stride_for(found)
-    clean, *outputs = scene.under(assumed, subject).replay(subject, variations(assumed, forms), stride)
-    signatures = dict(zip(forms, outputs[NOISE_SAMPLES:], strict=True))
-    return Replays(every(stride, found), clean, outputs[:NOISE_SAMPLES], signatures)
+def replays(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: Sequence[Form]) -> Replays:
+    found = replayer.found(region)
+    stride = 1 if region.has_wrong_length else stride_for(found)
+    clean, *outputs = replayer.under(hypothesis, region).replay(region, variations(hypothesis, forms), stride)
+    signatures = dict(zip(forms, outputs[policy.NOISE_SAMPLES :], strict=True))
+    return Replays(strided(stride, found), clean, outputs[: policy.NOISE_SAMPLES], signatures)
 
 
-def sample(scene: Scene, subject: Subject, assumed: Assumptions, forms: Sequence[Form]) -> Sample:
-    """What is left of the subject under these assumptions, beside the signature of each further form."""
-    return Sample(subject.gate.name, replays(scene, subject, assumed, forms))
+def sample(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: Sequence[Form]) -> GateSample:
+    """What is left of the region under these hypothesis, beside the signature of each further form."""
+    return GateSample(region.gate.name, replays(replayer, region, hypothesis, forms))
 
 
-def suspects(samples: Sequence[Sample], best: Form, rivals: Sequence[Form], known: Sequence[Form] = ()) -> list[Form]:
+def suspects(
+    samples: Sequence[GateSample], best: Form, rivals: Sequence[Form], known: Sequence[Form] = ()
+) -> list[Form]:
     """The best form, and any rivals with another fault or tensor that these samples cannot rule out."""
     forms = [best]
     for rival in rivals:

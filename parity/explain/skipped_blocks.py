@@ -1,94 +1,84 @@
-"""A limit so wide that a skipped block would fit under it vouches for nothing. There, each skip must be ruled out."""
+"""Whether every block ran, for a port whose gates all hold.
 
-from collections.abc import Iterator, Mapping, Sequence
+A limit can be so wide that a skipped block would fit under it. Under such a limit, a block is cleared if it adds
+clearly more than the limit allows, or if a replay without it does not fit the port. Any other block leaves its gate
+open.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from voxgate.errors import some
+from voxgate.parity import policy
 from voxgate.parity.catalogue.structure import skipping
-from voxgate.parity.explain import signatures as evidence
-from voxgate.parity.explain.diagnosis import Diagnosis, named
+from voxgate.parity.explain import signatures
+from voxgate.parity.explain.diagnosis import Hypotheses
 from voxgate.parity.explain.naming import Cause, is_only_noise
-from voxgate.parity.measure.blame import Outcome
-from voxgate.parity.measure.distances import ROW_FLOOR, Limits, distance
-from voxgate.parity.measure.shortcuts import influence
-from voxgate.parity.measure.sweep import Measured
-from voxgate.parity.reference.stage import Stage
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.replayer import Subject
-from voxgate.parity.result import GateResult, Screened, Status
+from voxgate.parity.measure import Limits, Measured, compare, distance
+from voxgate.parity.measure.isolating import influence
+from voxgate.parity.reference import Stage
+from voxgate.parity.replay import Hypothesis, Region, Replayer
+from voxgate.parity.result import Evidence, Screened
 
-_NARROW = ROW_FLOOR  # under such a limit, a block that did not show would do next to nothing
-_SAFETY = 4  # later blocks and the last norm may damp what a block adds
+OpenBlocks = dict[Stage, signatures.Estimate]  # with the estimate that each was skipped
 
 
-def _influence(measured: Measured, subject: Subject, block: Stage) -> float:
-    """What the block adds to a typical row of its stack's output, or 0 if another stack follows."""
-    last = measured.scene.segment(subject).whole_blocks[-1]
-    if last.side is not block.side or (subject.gate.side is not last.side):
-        return 0
-    return influence(measured.recomputer.traces.stored, block, last, subject.since)
-
-
-def _replayed(
-    measured: Measured, subject: Subject, assumed: Assumptions, limits: Limits, blocks: Sequence[Stage]
-) -> Iterator[tuple[Stage, evidence.Estimate]]:
-    """The blocks whose skipping is not ruled out: the port is within the limits of it, and its signature is open."""
-    scene, forms = measured.scene, {block: skipping(block) for block in blocks}
-    replays = evidence.replays(scene, subject, assumed, list(forms.values()))
-    samples = [evidence.Sample(subject.gate.name, replays)]
-    close = [block for block in blocks if limits.allow(distance(replays.found, replays.faulty[forms[block]]))]
-    for block in close:
-        estimate = evidence.estimate(samples, {forms[block]: 1})
-        ruled_out = estimate.verdict is Screened.ABSENT and estimate.share < 0.5
-        if not ruled_out and estimate.verdict is not Screened.NOT_EXERCISED:
-            yield block, estimate
+def _could_hide(replayer: Replayer, region: Region, block: Stage, limits: Limits) -> bool:
+    """Whether the limits are wide beside what the block adds. That is not known if another stack follows."""
+    if limits.tensor <= policy.NARROW_LIMIT:
+        return False
+    last = replayer.segment(region).whole_blocks[-1]
+    adds = influence(replayer.trace, block, last, region.since) if block.side is last.side is region.gate.side else 0
+    return adds < policy.SAFE_INFLUENCE * limits.row
 
 
 def _open_blocks(
-    measured: Measured, subject: Subject, assumed: Assumptions, results: Sequence[GateResult], blocks: Sequence[Stage]
-) -> dict[Stage, evidence.Estimate]:
-    limits = Limits(max(r.limit or 0 for r in results), max(r.row_limit or 0 for r in results), 0, 0)
-    if limits.tensor <= _NARROW:
+    replayer: Replayer, region: Region, hypothesis: Hypothesis, limits: Limits, blocks: Sequence[Stage]
+) -> OpenBlocks:
+    """Those whose skipping is not ruled out: the port is within the limits of it, and its signature is open."""
+    forms = {block: skipping(block) for block in blocks if _could_hide(replayer, region, block, limits)}
+    if not forms:
         return {}
-    doubtful = [block for block in blocks if _influence(measured, subject, block) < _SAFETY * limits.row]
-    return dict(_replayed(measured, subject, assumed, limits, doubtful)) if doubtful else {}
+    replays = signatures.replays(replayer, region, hypothesis, list(forms.values()))
+    samples, left_open = [signatures.GateSample(region.gate.name, replays)], {}
+    for block, form in forms.items():
+        if limits.allow(distance(replays.found, replays.faulty[form])):
+            estimate = signatures.estimate(samples, {form: 1})
+            ruled_out = estimate.verdict is Screened.ABSENT and estimate.share < policy.HALFWAY
+            if not ruled_out and estimate.verdict is not Screened.NOT_EXERCISED:
+                left_open[block] = estimate
+    return left_open
 
 
-def vouch(measured: Measured, diagnosis: Diagnosis, results: Mapping[str, GateResult]) -> dict[str, Outcome]:
-    """For a port whose gates all hold: an outcome for each gate that leaves open whether some block ran."""
-    scene, vouched, doubts = measured.scene, set[str](), {}
-    for subject in measured.subjects:
-        assumed, own = diagnosis.explained[subject.gate.name], [results[gate.name] for gate in subject.gates]
-        blocks = [block for block in scene.segment(subject).whole_blocks if block.gate not in vouched]
-        blocks = [block for block in blocks if skipping(block) not in assumed.forms]
-        open_blocks = _open_blocks(measured, subject, assumed, own, blocks)
-        vouched |= {block.gate for block in blocks if block not in open_blocks}
-        doubts[subject.gate.name] = subject, open_blocks
-    outcomes, reported = {}, set(vouched)
-    for name, (subject, open_blocks) in doubts.items():
-        if left := {block: estimate for block, estimate in open_blocks.items() if block.gate not in reported}:
-            outcomes[name] = _outcome(measured, subject, diagnosis.explained[name], results[name], left)
-            reported |= {block.gate for block in left}
-    return outcomes
+def _doubted(
+    replayer: Replayer, region: Region, hypothesis: Hypothesis, gate: Evidence, blocks: OpenBlocks
+) -> Evidence:
+    likeliest = max(blocks, key=lambda block: blocks[block].explained)
+    form, error = skipping(likeliest), gate.error.rel_l2 if gate.error else 0
+    is_present = blocks[likeliest].verdict is Screened.PRESENT
+    if is_present and is_only_noise(compare(replayer, region, hypothesis.with_forms(form)), error):
+        message = f"It is within its limits only because they are wide. Its error is that of skipping {likeliest.gate}."
+        flagged = replace(gate, message=message)
+        return replace(flagged, faults=(Cause(form, (form.fault,)).fault_at(flagged),), replayed=gate)
+    message = f"Its limit of {gate.limit:.1e} is so wide that a skipped block would fit under it. "
+    message += f"To decide it, dump {some((block.gate for block in blocks), 6)}."
+    return replace(gate, message=message, open_question=True)
 
 
-def _outcome(
-    measured: Measured,
-    subject: Subject,
-    assumed: Assumptions,
-    result: GateResult,
-    open_blocks: Mapping[Stage, evidence.Estimate],
-) -> Outcome:
-    likeliest = max(open_blocks, key=lambda block: open_blocks[block].explained)
-    form = skipping(likeliest)
-    present, error = open_blocks[likeliest].verdict is Screened.PRESENT, result.error.rel_l2 if result.error else 0
-    if present and is_only_noise(measured.scene.compare(subject, assumed.with_forms(form)), error):
-        message = f"Within its limits, but only because they are wide: its error is that of skipping {likeliest.gate}."
-        failed = replace(result, status=Status.FAIL, message=message)
-        return Outcome(failed, (named(failed, Cause(form, (form.fault,))),), excused=result)
-    gates = [block.gate for block in open_blocks]
-    message = (
-        f"Its limit of {result.limit:.1e} is so wide that a skipped block would fit under it. "
-        f"To decide it, dump {some(gates, 6)}."
-    )
-    return Outcome(replace(result, status=Status.UNDECIDED, message=message))
+def doubts(measured: Measured, shown: Hypotheses, gates: Mapping[str, Evidence]) -> dict[str, Evidence]:
+    """New evidence for each gate that leaves open whether some block ran."""
+    replayer, settled, open_by_region = measured.replayer, set[str](), []
+    for region in measured.regions:
+        hypothesis, own = shown.by_gate[region.gate.name], [gates[gate.name] for gate in region.gates]
+        limits = Limits(max(gate.limit or 0 for gate in own), max(gate.row_limit or 0 for gate in own))
+        blocks = [block for block in replayer.segment(region).whole_blocks if block.gate not in settled]
+        blocks = [block for block in blocks if skipping(block) not in hypothesis.forms]
+        open_blocks = _open_blocks(replayer, region, hypothesis, limits, blocks)
+        settled |= {block.gate for block in blocks if block not in open_blocks}
+        open_by_region.append((region, hypothesis, open_blocks))
+    found = {}
+    for region, hypothesis, open_blocks in open_by_region:  # a later gate may have cleared a block
+        if left := {block: estimate for block, estimate in open_blocks.items() if block.gate not in settled}:
+            found[region.gate.name] = _doubted(replayer, region, hypothesis, gates[region.gate.name], left)
+            settled |= {block.gate for block in left}
+    return found

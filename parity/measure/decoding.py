@@ -9,19 +9,16 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import EMBEDDED, FUSED, PROMPT, TOKENS
-from voxgate.model.vocabulary import AUDIO, EOS, PAD
-from voxgate.parity.measure.choices import Choice, weigh
+from voxgate.model.vocabulary import EOS, PAD
+from voxgate.parity import policy
+from voxgate.parity.measure.choices import Choice, token_choices
 from voxgate.parity.measure.search import BRANCHES, greedy, likeliest_path
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.weights import EMBEDDING
-from voxgate.parity.replay.conventions import Convention
-from voxgate.parity.replay.hypothesis import Assumptions
-from voxgate.parity.replay.reader import Reader, Unreadable
-from voxgate.parity.replay.replayer import Scene
+from voxgate.parity.reference import EMBEDDING, Case
+from voxgate.parity.replay import Hypothesis, Reader, Replayer, Unreadable
+from voxgate.parity.replay.rounding import FORMATS
+from voxgate.parity.result import Convention
 
-_MOST_GUESSED = 4096  # tokens of a 2507 answer
 _FEW_BRANCHES = 4  # which cost no more than one
-_AS_CLOSE = 3  # times the error of the first step, which no guess bears on
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Decoding:
     source: str | None = None  # the gate that shows them
     sure_steps: float = math.inf  # up to this one, the tokens before a step are no guess
     closest_dropped: dict[int, float] = field(default_factory=dict)  # as in `Guess`
-    hurried: bool = False  # whether only a few branches were followed
+    on_few_branches: bool = False  # whether only a few branches were followed
 
 
 def nearest_ids(case: Case, embedded: Tensor) -> list[int]:
@@ -41,50 +38,43 @@ def nearest_ids(case: Case, embedded: Tensor) -> list[int]:
     return ids.gather(0, torch.stack([found.values for found in nearest]).argmin(0)[None])[0].tolist()
 
 
-def prompt_for(case: Case, audio_rows: int) -> list[int]:
-    """The right prompt for so many rows of audio."""
-    if case.hp.family.streams:
-        return case.prompt
-    start = case.prompt.index(AUDIO)
-    return case.prompt[:start] + [AUDIO] * audio_rows + case.prompt[start + case.audio_tokens :]
-
-
 def own_prompt(case: Case, reader: Reader, audio_rows: int, judged: bool) -> list[int]:
     """The prompt that the port dumped, if the decoder can run on it."""
-    wanted, dumped = prompt_for(case, audio_rows), reader.ids_if_sound(PROMPT) if judged else None
-    longest = audio_rows if case.hp.family.streams else 2 * len(wanted)
-    return dumped if dumped and len(dumped) < longest else wanted
+    wanted, dumped = case.rules.prompt_for(case.prompt, audio_rows), reader.ids_if_sound(PROMPT) if judged else None
+    return dumped if dumped and len(dumped) < case.rules.longest_prompt(wanted, audio_rows) else wanted
 
 
-def stepwise(assumed: Assumptions, case: Case) -> Assumptions:
+def stepwise(hypothesis: Hypothesis, case: Case) -> Hypothesis:
     """Whatever pass its gates are from, a Realtime port chooses its tokens one position at a time."""
-    in_f16 = case.hp.family.streams and assumed.arithmetic.dec.is_ggml and not case.streamed
-    return assumed.with_convention(Convention.SHORT_BATCHES) if in_f16 else assumed
+    in_f16 = case.rules.token_for_each_audio_row and FORMATS[hypothesis.arithmetic.dec].like_ggml and not case.streamed
+    return hypothesis.with_convention(Convention.SHORT_BATCHES) if in_f16 else hypothesis
 
 
-def weigh_unaided(scene: Scene, assumed: Assumptions, tokens: list[int], exact: Tensor | None = None) -> list[Choice]:
+def choices_when_decoding(
+    replayer: Replayer, hypothesis: Hypothesis, tokens: list[int], exact: Tensor | None = None
+) -> list[Choice]:
     """As a port makes its choices that decodes token by token, with no help from its dumped decoder gates.
 
     `exact` is what the head read when a search found these tokens. With it, imitations are run only until every token
     is cleared: more can only allow more.
     """
-    unaided, variations = scene.unaided(tokens[:-1]), assumed.variations
-    if exact is None:
-        return weigh(scene.case, assumed, unaided.hidden(variations), tokens)
+    decoder, variations = replayer.decoding(tokens[:-1]), hypothesis.variations
+    if exact is None or not replayer.shortcuts:
+        return token_choices(replayer.case, hypothesis, decoder.hidden(variations), tokens)
     hidden = [exact]
-    choices = weigh(scene.case, assumed, hidden, tokens)
+    choices = token_choices(replayer.case, hypothesis, hidden, tokens)
     for more in filter(None, (variations[1:2], variations[2:])):
-        if sum(choice.lead / (choice.allowed or 1e-30) for choice in choices) <= 1:
+        if sum(choice.margin / (choice.allowed or 1e-30) for choice in choices) <= 1:
             break
-        hidden += unaided.hidden(more)
-        choices = weigh(scene.case, assumed, hidden, tokens)
+        hidden += decoder.hidden(more)
+        choices = token_choices(replayer.case, hypothesis, hidden, tokens)
     return choices
 
 
 def dumped_tokens(case: Case, reader: Reader) -> list[int]:
     tokens = reader.ids(TOKENS)
     if tokens[: len(case.prompt)] == case.prompt:
-        raise Unreadable("Begins with the prompt. Dump only the generated ids.")
+        raise Unreadable("It begins with the prompt. Dump only the generated ids.")
     return tokens
 
 
@@ -94,7 +84,7 @@ def listed_tokens(case: Case, reader: Reader, audio: Tensor) -> Decoding | None:
         with suppress(Unreadable):  # its own gate says why
             tokens = dumped_tokens(case, reader)
             return Decoding(tokens, tokens, TOKENS)
-    if not case.hp.family.streams:
+    if not case.rules.token_for_each_audio_row:
         return None
     source, embedded = EMBEDDED, reader.rows_if_sound(EMBEDDED)
     if embedded is None and (fused := reader.rows_if_sound(FUSED)) is not None:
@@ -107,29 +97,33 @@ def listed_tokens(case: Case, reader: Reader, audio: Tensor) -> Decoding | None:
     return Decoding(fed, fed[:end] if stopped else fed, source)
 
 
-def _behind_the_logits(scene: Scene, assumed: Assumptions, audio: Tensor, shortcuts: bool) -> Decoding:
+def is_as_close(errors: dict[int, float]) -> bool:
+    """Whether the logits of each step are about as close as those of the first, on which no guess bears."""
+    return max(errors.values()) <= policy.AS_CLOSE * errors[0]
+
+
+def _behind_the_logits(replayer: Replayer, audio: Tensor) -> Decoding:
     """The tokens that best explain the port's logits."""
-    case = scene.case
+    case = replayer.case
     room = (len(audio) + 1 if case.hp.family.streams else case.hp.decoder.positions) - len(case.prompt)
-    dumped = {step: logits for step, logits in scene.reader.logits_by_step().items() if step < room}
+    dumped = {step: logits for step, logits in replayer.reader.logits_by_step().items() if step < room}
     if not any(dumped):  # no step after the first
         return Decoding([int(logits.argmax()) for logits in dumped.values()], sure_steps=len(dumped))
     search = partial(likeliest_path, case, audio, dumped)
-    narrow = search(math.inf, _FEW_BRANCHES) if shortcuts and 0 in dumped else None
-    hurried = bool(narrow and max(narrow.errors.values()) <= _AS_CLOSE * narrow.errors[0])
-    guess = narrow if narrow and hurried else search(math.inf, BRANCHES)
-    if guess.strays:  # a right port leaves the greedy path only at near-ties
-        choices = weigh_unaided(scene, stepwise(assumed, case), guess.tokens, guess.hidden if shortcuts else None)
-        if not all(choices[step].is_near_tie for step in guess.strays):
+    narrow = search(math.inf, _FEW_BRANCHES) if replayer.shortcuts and 0 in dumped else None
+    on_few_branches = bool(narrow and is_as_close(narrow.errors))
+    guess = narrow if narrow and on_few_branches else search(math.inf, BRANCHES)
+    if guess.departures:  # a right port leaves the greedy path only at near-ties
+        choices = choices_when_decoding(replayer, stepwise(replayer.declared, case), guess.tokens, guess.hidden)
+        if not all(choices[step].is_near_tie for step in guess.departures):
             guess = search(max(choice.allowed for choice in choices), BRANCHES)
     sure_steps = next(step for step in range(len(dumped) + 1) if step not in dumped)
-    hurried &= sure_steps < len(dumped)  # otherwise no token was a guess
-    return Decoding(guess.tokens, None, None, sure_steps, guess.closest_dropped, hurried)
+    on_few_branches &= sure_steps < len(dumped)  # otherwise no token was a guess
+    return Decoding(guess.tokens, None, None, sure_steps, guess.closest_dropped, on_few_branches)
 
 
-def guessed_tokens(scene: Scene, assumed: Assumptions, audio: Tensor, positions: int, shortcuts: bool) -> Decoding:
+def guessed_tokens(replayer: Replayer, audio: Tensor, positions: int) -> Decoding:
     """After the last dumped logits they are the reference's own, as far as the port's gates have `positions`."""
-    case, guess = scene.case, _behind_the_logits(scene, assumed, audio, shortcuts)
-    most = len(audio) if case.hp.family.streams else len(case.prompt) + _MOST_GUESSED
-    count = min(positions, most) - len(case.prompt)
+    case, guess = replayer.case, _behind_the_logits(replayer, audio)
+    count = min(positions - len(case.prompt), case.rules.most_guessed(case.prompt, len(audio)))
     return replace(guess, fed=greedy(case, audio, count, guess.fed)) if count > len(guess.fed) else guess

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxgate.parity import policy
 from voxgate.parity.result import Distance, LogitAgreement
 
-TENSOR_FLOOR, ROW_FLOOR = 2e-5, 1e-3
-MARGIN = 3  # over the imitation's own error
 _HEAT_CELLS = (120, 48)
 
 
@@ -19,9 +18,9 @@ def _norms(x: Tensor) -> Tensor:
 
 
 def row_sizes(reference: Tensor) -> Tensor:
-    """Each row's norm, though a row of almost nothing counts as a hundredth of the usual one."""
+    """Each row's norm, though a row of almost nothing counts as a set share of the usual one."""
     sizes = _norms(reference)
-    return sizes.clamp(min=float(sizes.median()) / 100 + 1e-30)
+    return sizes.clamp(min=float(sizes.median()) / policy.SMALL_ROW + 1e-30)
 
 
 def row_errors(found: Tensor, reference: Tensor) -> Tensor:
@@ -40,8 +39,8 @@ def distance(found: Tensor, reference: Tensor) -> Distance:
 class Limits:
     tensor: float
     row: float
-    noise: float  # the worst imitation's error, for the tensor and for a row
-    row_noise: float
+    noise: float = 0  # the worst imitation's error, for the tensor and for a row
+    row_noise: float = 0
 
     @classmethod
     def derive(cls, reference: Tensor, imitations: Sequence[Tensor], each_row_alone: bool = False) -> "Limits":
@@ -49,14 +48,20 @@ class Limits:
         errors = [distance(rows if rows.isfinite().all() else reference, reference) for rows in imitations]
         row_noise = max((found.worst_row for found in errors), default=0.0)
         noise = row_noise if each_row_alone else max((found.rel_l2 for found in errors), default=0.0)
-        return cls(max(TENSOR_FLOOR, MARGIN * noise), max(ROW_FLOOR, MARGIN * row_noise), noise, row_noise)
+        tensor, row = max(policy.TENSOR_FLOOR, policy.MARGIN * noise), max(policy.ROW_FLOOR, policy.MARGIN * row_noise)
+        return cls(tensor, row, noise, row_noise)
+
+    @property
+    def above_noise(self) -> float:
+        """The error from which on a row stands out, even if it is within the limit for rows."""
+        return max(policy.TENSOR_FLOOR, policy.MARGIN * self.row_noise)
 
     def allow(self, found: Distance) -> bool:
         return found.rel_l2 <= self.tensor and found.worst_row <= self.row
 
     def breach(self, found: Distance) -> str:
         if found.rel_l2 > self.tensor:
-            return f"Off by {found.rel_l2:.1e}, over its limit of {self.tensor:.1e}."
+            return f"It is off by {found.rel_l2:.1e}, over its limit of {self.tensor:.1e}."
         return f"Its worst row is off by {found.worst_row:.1e}, over the limit of {self.row:.1e}."
 
 
@@ -73,8 +78,7 @@ def wrong_rows(found: Tensor, reference: Tensor, limit: float) -> list[int]:
 def whereabouts(found: Tensor, reference: Tensor, limits: Limits) -> tuple[int | None, str]:
     """The first wrong row, and in words where the error sits."""
     errors = row_errors(found, reference)
-    above_noise = max(TENSOR_FLOOR, MARGIN * limits.row_noise)
-    wrong = wrong_rows(found, reference, limits.row) or wrong_rows(found, reference, above_noise)
+    wrong = wrong_rows(found, reference, limits.row) or wrong_rows(found, reference, limits.above_noise)
     shares = (found - reference).double().square().sum(0)
     top, channels = (shares / shares.sum()).topk(min(3, len(shares)))
     if top.sum() > 0.5:

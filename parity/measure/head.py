@@ -5,13 +5,13 @@ from torch import Tensor
 
 from voxgate.model.gates import HIDDEN
 from voxgate.model.vocabulary import CONTROL_TOKENS
+from voxgate.parity import policy
+from voxgate.parity.measure.comparison import Comparison
 from voxgate.parity.measure.distances import Limits, distance
-from voxgate.parity.reference.model import Case
-from voxgate.parity.replay.executor import Executor
-from voxgate.parity.replay.replayer import Comparison
+from voxgate.parity.reference import Case
+from voxgate.parity.replay import Executor
 
 _ROWS_A_CHANNEL = 8  # of the head, to solve for its input
-_WIDEST_SPREAD_RATIO = 4  # the last norm fixes the size of the head's input, so the logits' spread varies little
 
 
 def _nearest_possible(case: Case, logits: Tensor) -> Tensor:
@@ -25,6 +25,6 @@ def _nearest_possible(case: Case, logits: Tensor) -> Tensor:
 
 def could_come_from_the_head(case: Case, at: Comparison, limits: Limits) -> bool:
     ratios = at.found.std(1) / at.clean.std(1)
-    if not ((ratios > 1 / _WIDEST_SPREAD_RATIO) & (ratios < _WIDEST_SPREAD_RATIO)).all():
+    if not ((ratios > 1 / policy.HEAD_SPREAD) & (ratios < policy.HEAD_SPREAD)).all():
         return False
     return limits.allow(distance(at.found, _nearest_possible(case, at.found)))

@@ -17,7 +17,7 @@ def plain(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wording:
+class PortText:
     prompter: Prompter
     text: str
     prints_controls: bool

@@ -1,4 +1,9 @@
-"""Decode with the reference itself: greedily, or down the near-tie branches that a port may have taken."""
+"""Decode with the reference itself, to find the tokens of a port that dumps none.
+
+A right port may take the other side of a near-tie, so both searches follow a beam of branches, ranked by the sum of the
+margins that they lose by. One keeps the branches that spell the port's text. The other keeps, at each step whose logits
+were dumped, the branch whose logits are nearest.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,8 +13,8 @@ import torch
 from torch import Tensor
 
 from voxgate.model.vocabulary import EOS
-from voxgate.parity.measure.port_text import Wording
-from voxgate.parity.reference.model import Case
+from voxgate.parity.measure.port_text import PortText
+from voxgate.parity.reference import Case
 from voxgate.parity.replay.tree import Tree
 from voxgate.support.terminal import progress
 
@@ -25,7 +30,7 @@ def greedy(case: Case, audio: Tensor, count: int, start: Sequence[int] = ()) -> 
     with progress("Reference decoding", count, "tokens") as advance:
         while True:
             tokens.append(start[len(tokens)] if len(tokens) < len(start) else int(logits.argmax()))
-            if len(tokens) >= count or (tokens[-1] == EOS and not case.hp.family.streams):
+            if len(tokens) >= count or (tokens[-1] == EOS and not case.rules.token_for_each_audio_row):
                 return tokens
             logits = tree.grow([0], tokens[-1:])
             advance(1)
@@ -40,42 +45,42 @@ class Spelling:
 
 
 def spelling_path(
-    case: Case, audio: Tensor, wording: Wording, chosen: Mapping[int, int], widest_lead: float, branches: int
+    case: Case, audio: Tensor, port_text: PortText, chosen: Mapping[int, int], widest_margin: float, branches: int
 ) -> Spelling:
     """The likeliest tokens that spell a port's text, given the ones that it is known to have `chosen`."""
     tree = Tree(case, audio)
     logits, exhaustive = tree.start(), True
-    alive: list[tuple[float, list[int], bytes]] = [(0.0, [], b"")]  # the sum of its leads, its tokens, their bytes
+    alive: list[tuple[float, list[int], bytes]] = [(0.0, [], b"")]  # the sum of its margins, its tokens, their bytes
     best: tuple[float, list[int]] = (math.inf, [])
     best_branch = None
     with progress("Following the port's text", None, "tokens") as advance:
-        for step in range(wording.most_tokens):
+        for step in range(port_text.most_tokens):
             behind = logits.amax(1, keepdim=True) - logits
             if step in chosen:
-                leads, ids = behind[:, [chosen[step]]], torch.full((len(alive), 1), chosen[step])
+                margins, ids = behind[:, [chosen[step]]], torch.full((len(alive), 1), chosen[step])
             else:
-                leads, ids = behind.topk(_SPELLINGS, largest=False)
-                exhaustive &= bool((leads[:, -1] > widest_lead).all())
+                margins, ids = behind.topk(_SPELLINGS, largest=False)
+                exhaustive &= bool((margins[:, -1] > widest_margin).all())
             options = []
             for parent, (total, tokens, spelled) in enumerate(alive):
-                for lead, token in zip(leads[parent].tolist(), ids[parent].tolist(), strict=True):
-                    longer = spelled + wording.piece(token)
-                    if lead > widest_lead and step not in chosen:
+                for margin, token in zip(margins[parent].tolist(), ids[parent].tolist(), strict=True):
+                    longer = spelled + port_text.piece(token)
+                    if margin > widest_margin and step not in chosen:
                         break
-                    if wording.is_ended_by(token, step + 1, longer):
-                        ended = total + lead, [*tokens, token]
+                    if port_text.is_ended_by(token, step + 1, longer):
+                        ended = total + margin, [*tokens, token]
                         if ended < best:
                             best, best_branch = ended, tree.ancestors[parent]
-                    if wording.goes_on_after(token, step + 1, longer):
-                        options.append((total + lead, parent, token, longer))
+                    if port_text.goes_on_after(token, step + 1, longer):
+                        options.append((total + margin, parent, token, longer))
             options = sorted(option for option in options if option[0] < best[0])
             exhaustive &= len(options) <= branches
             if not (options := options[:branches]):
                 break
             alive = [(total, [*alive[parent][1], token], spelled) for total, parent, token, spelled in options]
             _, parents, next_tokens, spellings = zip(*options, strict=True)
-            if branches == 1 and not case.hp.family.streams:  # Realtime's text does not show its pads
-                logits = tree.follow(parents[0], next_tokens[0], wording.usual_tokens_after(spellings[0], _DRAFTED))
+            if branches == 1 and not case.rules.token_for_each_audio_row:  # Realtime's text does not show its pads
+                logits = tree.follow(parents[0], next_tokens[0], port_text.usual_tokens_after(spellings[0], _DRAFTED))
             else:
                 logits = tree.grow(parents, next_tokens)
             advance(1)
@@ -86,16 +91,18 @@ def spelling_path(
 @dataclass(frozen=True)
 class Guess:
     tokens: list[int]
-    strays: list[int]  # the steps at which it took another token than the best
+    departures: list[int]  # the steps at which it took another token than the best
     closest_dropped: dict[int, float]  # by dumped step: how far behind, in logits, the best branch left out was
     errors: dict[int, float]  # by dumped step: the distance of its logits from the port's
     hidden: Tensor  # what the head read on the way
 
 
-def likeliest_path(case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_lead: float, branches: int) -> Guess:
+def likeliest_path(
+    case: Case, audio: Tensor, dumped: Mapping[int, Tensor], widest_margin: float, branches: int
+) -> Guess:
     """The tokens that best explain a port's logits at some steps. This only proposes; the gates then judge."""
     tree, paths = Tree(case, audio), torch.empty(1, 0, dtype=torch.long, device=audio.device)
-    logits, leads = tree.start(), paths.float()
+    logits, margins = tree.start(), paths.float()
     dropped, closest, errors = math.inf, {}, {}
     with progress("Following the port's tokens", max(dumped), "steps") as advance:
         for step in range(max(dumped) + 1):
@@ -103,16 +110,19 @@ def likeliest_path(case: Case, audio: Tensor, dumped: Mapping[int, Tensor], wide
                 closest[step] = dropped
                 error, parents = (logits - dumped[step]).double().norm(dim=1).min(0, keepdim=True)
                 errors[step] = float(error)
-                ids, lead = dumped[step].argmax()[None], leads.new_zeros(1)
+                ids, margin = dumped[step].argmax()[None], margins.new_zeros(1)
             else:
                 behind = logits.amax(1, keepdim=True) - logits
-                total = (leads.sum(1, keepdim=True) + behind).masked_fill_(behind > widest_lead, math.inf)
+                total = (margins.sum(1, keepdim=True) + behind).masked_fill_(behind > widest_margin, math.inf)
                 ranked, order = total.flatten().topk(branches + 1, largest=False)
                 dropped, order = min(dropped, float(ranked[-1])), order[:-1][ranked[:-1].isfinite()]
-                parents, ids, lead = order // logits.shape[1], order % logits.shape[1], behind.flatten()[order]
-            paths, leads = torch.cat([paths[parents], ids[:, None]], 1), torch.cat([leads[parents], lead[:, None]], 1)
+                parents, ids, margin = order // logits.shape[1], order % logits.shape[1], behind.flatten()[order]
+            paths, margins = (
+                torch.cat([paths[parents], ids[:, None]], 1),
+                torch.cat([margins[parents], margin[:, None]], 1),
+            )
             if step < max(dumped):
                 logits = tree.grow(parents.tolist(), ids.tolist())
                 advance(1)
-    strays = leads[0].nonzero().flatten().tolist()
-    return Guess(paths[0].tolist(), strays, closest, errors, tree.hidden_along(tree.ancestors[parents[0]]))
+    departures = margins[0].nonzero().flatten().tolist()
+    return Guess(paths[0].tolist(), departures, closest, errors, tree.hidden_along(tree.ancestors[parents[0]]))

@@ -8,7 +8,8 @@ from pathlib import Path
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import Graph, inner_gates, step_of
 from voxgate.model.hparams import Hyperparameters
-from voxgate.parity.result import ClipResult, Fault, Status
+from voxgate.parity.family_rules import rules_for
+from voxgate.parity.result import Evidence, Fault
 from voxgate.support.settings import Settings
 
 _MEASURES = ("max_abs", "mean_abs")
@@ -20,7 +21,7 @@ class Tolerances:
     def __init__(self, path: Path, hp: Hyperparameters) -> None:
         file = Settings.read(path)
         self._name, self._inner = path.name, set(inner_gates(hp))
-        self._outer = Graph(hp, hp.family.streams).names
+        self._outer = Graph(hp, rules_for(hp).can_stream).names
         self._bounds: list[tuple[str, str, float]] = []
         for pattern in (key for key in file.values if not key.startswith("_")):
             if step_of(pattern) is None and not any(
@@ -40,17 +41,18 @@ class Tolerances:
         for_others = name in self._inner and any(fnmatchcase(gate, pattern) for gate in self._outer)
         return fnmatchcase(name, pattern) and not for_others
 
-    def apply(self, clip: ClipResult) -> ClipResult:
+    def apply(self, counted: dict[str, Evidence]) -> tuple[dict[str, Evidence], list[Fault]]:
         """A bound that many gates break is one fault, at the first."""
-        results, faults = {result.name: result for result in clip.gates}, dict[str, Fault]()
-        for name, (pattern, key, bound) in product(list(results), self._bounds):
-            result = results[name]
-            if not (result.accumulated and self._bounded_by(pattern, name)):
+        gates, faults = dict(counted), dict[str, Fault]()
+        for name, (pattern, key, bound) in product(counted, self._bounds):
+            gate = gates[name]
+            if not (gate.accumulated and self._bounded_by(pattern, name)):
                 continue
-            result = replace(result, limit_origin=f"{result.limit_origin}; {key} {bound:g} from {self._name}")
-            if result.status is Status.PASS and (found := getattr(result.accumulated, key)) > bound:
+            found = getattr(gate.accumulated, key)
+            gate = replace(gate, limit_origin=f"{gate.limit_origin}; {key} {bound:g} from {self._name}")
+            if found > bound and not (gate.is_wrong or gate.open_question):
                 message = f"Its accumulated {key} is {found:.2e}, over the {bound:g} in {self._name}."
-                result = replace(result, status=Status.FAIL, message=message)
-                faults.setdefault(pattern, Fault(name, message, audio=clip.audio))
-            results[name] = result
-        return replace(clip, gates=tuple(results.values()), faults=(*clip.faults, *faults.values()))
+                gate = replace(gate, within_limits=False, message=message)
+                faults.setdefault(pattern, Fault(name, message))
+            gates[name] = gate
+        return gates, list(faults.values())

@@ -22,9 +22,10 @@ from voxgate.model.hparams import (
     TOKEN_SAMPLES,
     Hyperparameters,
 )
+from voxgate.parity.family_rules import FamilyRules, rules_for
 from voxgate.parity.reference.config import load_config, side_settings
 from voxgate.parity.reference.prompts import Prompter
-from voxgate.parity.reference.stage import Loaded, Stage
+from voxgate.parity.reference.stage import Stage
 from voxgate.parity.reference.weights import EMBEDDING, HEAD, Loader, Storage, adapted
 from voxgate.request import Request
 from voxgate.support import cache
@@ -50,6 +51,10 @@ class Case:
     @property
     def hp(self) -> Hyperparameters:
         return self.reference.hp
+
+    @property
+    def rules(self) -> FamilyRules:
+        return self.reference.rules
 
     @property
     def audio_tokens(self) -> int:
@@ -147,20 +152,13 @@ class Reference:
         self._decoder = _hollow(self._hf.language_model, "norm")
         if self._realtime:
             self._hf.time_embedding = type(self._hf.time_embedding)(self.config.text_config.hidden_size)
-        self._loaded: Loaded | None = None
+        self.rules = rules_for(hp)
+        self.kept: dict[str, Any] = {}  # what replays keep for as long as this reference lives
         self._settings = side_settings(self.config, extractor)
 
     @cached_property
     def prompter(self) -> Prompter:
         return Prompter(self.files.tekken)
-
-    def loaded(self, stage: Stage) -> Loaded:
-        """Only the last one stays in memory: a gate's passes follow each other."""
-        if not self._loaded or self._loaded.stage.module is not stage.module:
-            self._loaded = None
-            self._loaded = Loaded(stage, self.loader)
-        self._loaded.stage = stage
-        return self._loaded
 
     def digest(self, stage: Stage) -> str:
         """Of the stage's weights and settings."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from voxgate.parity.reference.tensors import Stored, index
-from voxgate.parity.replay.savings import LARGE
 from voxgate.support import cache
 from voxgate.support.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointFiles
 from voxgate.support.settings import Settings
 
 EMBEDDING, HEAD, POSITIONS = "embed_tokens.weight", "lm_head.weight", "audio_tower.embed_positions.weight"
 EVERY_ROW = slice(None)
+LARGE = 1 << 19  # weights, from which on a matrix may be left in its stored type
 
 
 def short_name(name: str) -> str:

@@ -1,11 +1,12 @@
 """The one loop over stages. Measuring, replaying, searching and the reference's own pass all go through it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Loaded, Stage
+from voxgate.parity.reference import Case, Stage
+from voxgate.parity.replay.loaded import Loaded, loaded
 from voxgate.parity.replay.patch import Patch
 from voxgate.support.terminal import progress
 
@@ -36,7 +37,7 @@ class Executor:
         variations: Sequence[Variation] = (unchanged,),
         load: Callable[[Stage], Loaded] | None = None,  # in place of the reference's own way
     ) -> None:
-        self.case, self.variations, self._load = case, variations, load or case.reference.loaded
+        self.case, self.variations, self._load = case, variations, load or partial(loaded, case.reference)
         self.values: dict[str, list[Tensor]] = {}  # by gate, one for each variation
         for name, rows in given.items():
             self.give(name, rows)

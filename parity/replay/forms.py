@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 
 from voxgate.model.arithmetic import Rounding
 from voxgate.model.family import Family
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay.patch import Patch
 from voxgate.parity.replay.patches import MakePatch
 
@@ -20,7 +19,7 @@ class KnownFault:
     stages: str = ""  # patterns of the gates that it changes
     patches: tuple[MakePatch, ...] = ()  # the ways in which ports have made it
     family: Family | None = None
-    needs: str = "any clip"
+    needs: str = ""  # what the audio must be like for it to show, if not any clip will do
     right_in: tuple[Rounding, ...] = ()  # arithmetics of which it is simply a part
     in_few_rows: bool = False  # whether a sample of the rows may miss most of its signature
 

@@ -9,18 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.files.ggml import TYPES, WEIGHT_TYPES
+from voxgate.parity import policy
 from voxgate.parity.replay.patch import Patch
 from voxgate.parity.replay.rounding import Rounder, Seed, factors, to_bf16, to_f16, to_f32, to_int8
 
 _FLOAT_ROUNDING: dict[str, Rounder] = {"F32": to_f32, "F16": to_f16, "BF16": to_bf16}
 # What ggml rounds a layer's input to, by the type of its weights.
 INPUT_ROUNDING: dict[str, Rounder] = {
-    name: _FLOAT_ROUNDING.get(name) or partial(to_int8, 256 if TYPES[name].block_weights == 256 else 32)
-    for name in WEIGHT_TYPES
+    name: partial(to_int8, 256 if kind.block_weights == 256 else 32) if kind.quantised else _FLOAT_ROUNDING[name]
+    for name, kind in TYPES.items()
+    if name in WEIGHT_TYPES
 }
 _SUMMED_ROWS = 32
 _LANES = 8
-_F16_ERROR = 2.1e-4  # the RMS relative error of one rounding
 
 
 def _lanes_exactly(x: Tensor, weight: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def _lanes_in_the_mean(seed: int, x: Tensor, weight: Tensor) -> Tensor:
     """An error of the same size, at the cost of two products: each step rounds a partial sum that grows."""
     product, squares = x @ weight.T, x.square() @ weight.square().T
     mean_square_sum = squares / 2 + product.square() / (3 * _LANES)
-    spread = _F16_ERROR * (mean_square_sum * x.shape[-1] / _LANES).sqrt()
+    spread = policy.F16_ERROR * (mean_square_sum * x.shape[-1] / _LANES).sqrt()
     grid = spread.mul_(math.sqrt(12)).clamp_(min=1e-30)
     offset = (factors(seed, len(weight)).to(x.device) - 1) * 100
     return ((product / grid + offset).round_() - offset).mul_(grid)

@@ -3,29 +3,29 @@
 from dataclasses import dataclass, replace
 
 from voxgate.model.arithmetic import Arithmetic
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Stage
-from voxgate.parity.replay.conventions import Convention
+from voxgate.parity import policy
+from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay.executor import Variation
 from voxgate.parity.replay.forms import Form
 from voxgate.parity.replay.imitation import imitation
 from voxgate.parity.replay.patch import Patch
 from voxgate.parity.replay.rounding import Seed
+from voxgate.parity.result import Convention
 
 
 @dataclass(frozen=True)
-class Assumptions:
+class Hypothesis:
     arithmetic: Arithmetic
     conventions: frozenset[Convention] = frozenset()
     forms: tuple[Form, ...] = ()  # of the faults that it has
 
-    def with_forms(self, *forms: Form) -> "Assumptions":
+    def with_forms(self, *forms: Form) -> "Hypothesis":
         return replace(self, forms=(*self.forms, *forms))
 
-    def without(self, form: Form) -> "Assumptions":
+    def without(self, form: Form) -> "Hypothesis":
         return replace(self, forms=tuple(other for other in self.forms if other != form))
 
-    def with_convention(self, convention: Convention) -> "Assumptions":
+    def with_convention(self, convention: Convention) -> "Hypothesis":
         return replace(self, conventions=self.conventions | {convention})
 
     @property
@@ -38,12 +38,9 @@ class Assumptions:
 
     @property
     def variations(self) -> list[Variation]:
-        """The exact one, then the imitations that set a limit.
-
-        Coarse rounding meets outliers by chance, so the worst of several counts. In float32 the floor usually does.
-        """
+        """The exact one, then the imitations that set a limit. In float32 one will do, since the floor decides."""
         plain = self.arithmetic == Arithmetic() and not self.conventions
-        return [self.exact, *map(self.imitated, range(1 if plain else 3))]
+        return [self.exact, *map(self.imitated, range(1 if plain else policy.IMITATIONS))]
 
 
 @dataclass(frozen=True)
@@ -56,9 +53,9 @@ class _Exact:
 
 @dataclass(frozen=True)
 class _Imitated:
-    assumed: Assumptions
+    hypothesis: Hypothesis
     seed: Seed
 
     def __call__(self, case: Case, stage: Stage) -> list[Patch]:
-        rounding = imitation(self.assumed.arithmetic, self.assumed.conventions, self.seed, case, stage)
-        return rounding + self.assumed.exact(case, stage)
+        rounding = imitation(self.hypothesis.arithmetic, self.hypothesis.conventions, self.seed, case, stage)
+        return rounding + self.hypothesis.exact(case, stage)

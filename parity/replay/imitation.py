@@ -9,31 +9,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.arithmetic import Arithmetic, Rounding
+from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import MEL
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity import policy
+from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay import resampling
-from voxgate.parity.replay.conventions import Convention
 from voxgate.parity.replay.ggml_imitation import INPUT_ROUNDING, attention_summed_in_f16, product_in_f16_lanes
 from voxgate.parity.replay.patch import Patch
-from voxgate.parity.replay.rounding import Rounder, Seed, dithered, factors, to_bf16, to_f16, to_f32
+from voxgate.parity.replay.rounding import (
+    FORMATS,
+    NumberFormat,
+    Rounder,
+    Seed,
+    dithered,
+    factors,
+    to_f16,
+    to_f32,
+)
+from voxgate.parity.result import Convention
 
-HALVES: dict[Rounding, Rounder] = {Rounding.F16: to_f16, Rounding.BF16: to_bf16}
 
-
-def _rounded_inputs(rounding: Rounding, seed: Seed) -> Patch:
+def _rounded_inputs(rounding: NumberFormat, seed: Seed) -> Patch:
     """Arithmetic in float32 on inputs that are rounded for each product."""
 
     def multiply(stored: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        rounded = partial(dithered, seed, INPUT_ROUNDING[stored] if rounding.is_ggml else to_f32)
+        rounded = partial(dithered, seed, INPUT_ROUNDING[stored] if rounding.like_ggml else to_f32)
         x = rounded(x) if original is F.linear else rounded(x.mT).mT
-        if rounding is Rounding.GGML_ARM and stored == "F16":
+        if rounding.sums_in_f16_lanes and stored == "F16":
             return product_in_f16_lanes(seed, original, x, weight, *rest)
         return original(x, weight, *rest)
 
     def attend(original: Any, *qkv: Tensor, **kwargs: Any) -> Tensor:
-        return original(*(dithered(seed, to_f16 if rounding.is_ggml else to_f32, part) for part in qkv), **kwargs)
+        return original(*(dithered(seed, to_f16 if rounding.like_ggml else to_f32, part) for part in qkv), **kwargs)
 
     return Patch(calls={F.scaled_dot_product_attention: attend}, product=multiply)
 
@@ -70,23 +77,23 @@ def _direct_dft(seed: Seed, stft: Any, samples: Tensor, size: int, *args: Any, *
     return torch.complex(angles.cos() @ frames, -angles.sin() @ frames)
 
 
-def _frontend(rounding: Rounding, conventions: Collection[Convention], seed: Seed) -> Patch:
+def _frontend(rounding: NumberFormat, conventions: Collection[Convention], seed: Seed) -> Patch:
     """Every port computes the mel in float32 or better."""
 
     def jittered(run: Rounder, samples: Tensor) -> Tensor:
         jitter = torch.randn(len(samples), generator=torch.Generator().manual_seed(seed or 0)).to(samples)
-        return dithered(seed, HALVES.get(rounding, to_f32), run(samples * (1 + 2**-23 * jitter)))
+        return dithered(seed, rounding.results or to_f32, run(samples * (1 + 2**-23 * jitter)))
 
     direct = {torch.stft: partial(_direct_dft, seed)} if Convention.DIRECT_DFT in conventions else {}
     return Patch(calls=direct, around=jittered)
 
 
 def _barely_good_resampler(seed: Seed, case: Case) -> Patch:
-    """It is 0.1 dB off, up to two samples late, and damps what it should not let through by only 40 dB."""
+    """It is a little too loud, up to two samples late, and lets some aliases through."""
 
     def resampled(run: Rounder, samples: Tensor) -> Tensor:
         aliases = resampling.interpolated(case) - case.padded
-        return run((1.01 * samples + 0.01 * aliases).roll((seed or 0) % 3))
+        return run(((1 + policy.RESAMPLER_ERROR) * samples + policy.RESAMPLER_ERROR * aliases).roll((seed or 0) % 3))
 
     return Patch(around=resampled)
 
@@ -94,18 +101,18 @@ def _barely_good_resampler(seed: Seed, case: Case) -> Patch:
 def imitation(
     arithmetic: Arithmetic, conventions: Collection[Convention], seed: Seed, case: Case, stage: Stage
 ) -> list[Patch]:
-    rounding = arithmetic[stage.side]
+    rounding = FORMATS[arithmetic[stage.side]]
     if stage.gate == MEL:
         resampler = [_barely_good_resampler(seed, case)] if Convention.OWN_RESAMPLER in conventions else []
         return [_frontend(rounding, conventions, seed), *resampler]
     # HF's float32 angles lose digits at late positions, and a port that keeps them is no less right.
     exact_angles = Patch(rope={"exact": True})
-    if rounding in HALVES:
-        return [exact_angles, _rounded_results(HALVES[rounding], seed)]
+    if rounding.results:
+        return [exact_angles, _rounded_results(rounding.results, seed)]
     found = [exact_angles, _rounded_inputs(rounding, seed)]
-    if rounding.is_ggml and stage.stack and stage.stack.rope_theta:
+    if rounding.like_ggml and stage.stack and stage.stack.rope_theta:
         if case.streamed or Convention.SHORT_BATCHES in conventions:
             found.append(attention_summed_in_f16(seed, 0, stage.stack.window))
-        elif not case.hp.family.streams:
+        elif not case.rules.token_for_each_audio_row:  # the rows after its prompt come from decoding steps
             found.append(attention_summed_in_f16(seed, len(case.prompt), stage.stack.window))
     return found

@@ -12,9 +12,8 @@ from transformers.audio_utils import mel_filter_bank
 
 from voxgate.model.gates import Side
 from voxgate.model.hparams import CHUNK_SAMPLES, HOP, N_FFT, SAMPLE_RATE
+from voxgate.parity.reference import Case, Stage
 from voxgate.parity.reference.masks import Mask
-from voxgate.parity.reference.model import Case
-from voxgate.parity.reference.stage import Stage
 from voxgate.parity.replay.patch import Patch
 
 MakePatch = Callable[[Case, Stage], Patch]

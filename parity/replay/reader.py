@@ -34,12 +34,12 @@ class Reader:
         try:
             return self.dump.read(name)
         except (VoxgateError, OSError) as error:
-            raise Unreadable(f"Cannot be read: {str(error).rstrip('.')}.") from None
+            raise Unreadable(f"It cannot be read: {str(error).rstrip('.')}.") from None
 
     def ids(self, name: str) -> list[int]:
         ids = self._array(name).ravel()
         if not ((ids >= 0) & (ids < self.vocab) & (ids == ids.round())).all():
-            raise Unreadable(f"Holds values that are no token ids: they must be whole numbers below {self.vocab}.")
+            raise Unreadable(f"It holds values that are no token ids: they must be whole numbers below {self.vocab}.")
         return ids.astype(int).tolist()
 
     def time_runs_across(self, name: str) -> bool:
@@ -57,7 +57,7 @@ class Reader:
         rows = rows.reshape(-1, gate.width)  # a batch of one, or of chunks
         if len(bad := np.flatnonzero(~np.isfinite(rows).all(1))):
             raise Unreadable(
-                f"Holds NaN or infinity in {len(bad)} of {len(rows)} rows, from row {bad[0]}. "
+                f"It holds NaN or infinity in {len(bad)} of {len(rows)} rows, from row {bad[0]}. "
                 "Look for an overflow of 16-bit floats, or memory that was never written.",
                 int(bad[0]),
             )
@@ -87,9 +87,9 @@ def _time_runs_across(gate: Gate, array: np.ndarray) -> bool:
 
 def _misshapen(gate: Gate, shape: list[int]) -> str:
     if gate.axis is Axis.STEP:
-        return f"Has the shape {shape}, not [{gate.width}]."
+        return f"It has the shape {shape}, not [{gate.width}]."
     if gate.name == MEL:
-        return f"Has the shape {shape}, not [{gate.width}, frames]."
+        return f"It has the shape {shape}, not [{gate.width}, frames]."
     if shape[-2:-1] == [gate.width]:
-        return f"Is transposed: its shape is {shape}, not {shape[::-1]}. Use NumPy's order, not ggml's."
-    return f"Has the shape {shape}, not [time, {gate.width}]."
+        return f"It is transposed: its shape is {shape}, not {shape[::-1]}. Use NumPy's order, not ggml's."
+    return f"It has the shape {shape}, not [time, {gate.width}]."

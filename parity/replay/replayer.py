@@ -1,132 +1,72 @@
-"""A port's gates set among the reference's stages, so that any of them can be recomputed from the port's own input."""
+"""Recompute any of a port's gates from the port's own earlier gates.
 
-import math
+The port's gates take the reference's place one after another. To recompute a gate, the replayer runs the stages from
+the nearest such gates, under one or several variations side by side. Where the port dumped only some rows of a gate,
+the reference carries the others on.
+
+`replay` starts afresh each time. `carried` is for the one sweep through all gates under the declared hypothesis: it
+goes on from where it last stood, so that a stage which the port did not dump is run once, and not once for each later
+gate.
+"""
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.gates import HIDDEN, Axis, Gate, Side
-from voxgate.parity.measure.distances import Limits, distance
-from voxgate.parity.reference.model import IDS, SAMPLES, Case
-from voxgate.parity.reference.stage import Stage
-from voxgate.parity.replay.conventions import Convention
+from voxgate.model.gates import HIDDEN, Graph, Side
+from voxgate.parity.reference import ALL_LOGITS, IDS, SAMPLES, Case, Stage
 from voxgate.parity.replay.executor import Executor, Variation, plan
-from voxgate.parity.replay.hypothesis import Assumptions
+from voxgate.parity.replay.hypothesis import Hypothesis
 from voxgate.parity.replay.reader import Reader
-from voxgate.parity.result import Distance
+from voxgate.parity.replay.region import Region, Segment
+from voxgate.parity.replay.trace import Trace, digest_rows
+from voxgate.parity.result import Convention
+from voxgate.support import cache
+
+Group = tuple[Variation, ...]
 
 
 @dataclass(frozen=True)
-class Anchor:
-    """The rows of a gate that the port dumped. They replace the reference's for the stages that follow."""
-
-    first: int
-    count: int
-    whole: bool  # if not, the reference carries the other rows on
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is compared as one: a gate, or the logits of several steps as the rows of one tensor."""
-
-    gates: tuple[Gate, ...]
-    stage: Stage
-    rows: slice  # of the stage's output; all of them if the port's length is wrong
-    since: int = 0  # the span of audio tokens or positions that those stand for
-    until: float = math.inf
-
-    @property
-    def gate(self) -> Gate:
-        return self.gates[0]
-
-    @property
-    def misfit(self) -> bool:
-        return self.rows.stop is None
-
-    def every(self, stride: int) -> slice:
-        """Of the stage's output, the rows that `every` takes of the port's."""
-        start, stop = self.rows.start, self.rows.stop
-        return slice(start + (stop - start - 1) % stride if stride > 1 else start, stop, stride)
-
-
-@dataclass(frozen=True)
-class Segment:
-    """The stages that lead to a subject, and the values that they start from."""
-
-    origin: tuple[str, ...]
-    stages: tuple[Stage, ...]
-
-    @property
-    def names(self) -> frozenset[str]:
-        return frozenset(stage.gate for stage in self.stages)
-
-    @property
-    def blocks(self) -> list[Stage]:
-        """One stage for each block that it runs, whole or in part."""
-        return list({stage.host: stage for stage in self.stages if stage.stack}.values())
-
-    @property
-    def whole_blocks(self) -> list[Stage]:
-        return [block for block in self.blocks if not block.part]
-
-    @property
-    def hosts(self) -> frozenset[str]:
-        return frozenset(stage.host for stage in self.stages)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """A subject's rows beside the reference's, as far as both have them."""
-
-    found: Tensor
-    clean: Tensor
-    imitations: list[Tensor]
-    lengths: tuple[int, int]  # the port's and the reference's
-    limits: Limits
-    error: Distance
-    isolated: bool = True  # if not, `clean` is from the reference's own pass
-
-    @classmethod
-    def of(cls, subject: Subject, found: Tensor, outputs: Sequence[Tensor]) -> "Comparison":
-        """`outputs` are the subject's rows in the exact variation, then in each imitation."""
-        count = min(len(found), len(outputs[0]))
-        clean, *imitations = (rows[:count] for rows in outputs)
-        limits = Limits.derive(clean, imitations, each_row_alone=subject.gate.axis is Axis.STEP)
-        lengths, found = (len(found), len(outputs[0])), found[:count]
-        return cls(found, clean, imitations, lengths, limits, distance(found, clean))
-
-    @classmethod
-    def with_the_trace(cls, found: Tensor, unaided: Tensor, error: Distance) -> "Comparison":
-        return cls(found, unaided, [], (len(found), len(unaided)), Limits.derive(unaided, []), error, isolated=False)
-
-    def row(self, n: int) -> "Comparison":
-        found, clean, *imitations = (rows[n : n + 1] for rows in (self.found, self.clean, *self.imitations))
-        return Comparison(found, clean, imitations, (1, 1), self.limits, distance(found, clean), self.isolated)
-
-    @property
-    def holds(self) -> bool:
-        return self.lengths[0] == self.lengths[1] and self.limits.allow(self.error)
-
-
-def every(stride: int, rows: Tensor) -> Tensor:
-    """Counted back from the last, since faults of position show in late rows."""
-    return rows[(len(rows) - 1) % stride :: stride]
-
-
-def logits_subject(case: Case, gates: Sequence[Gate]) -> Subject:
-    steps, prompt = [gate.step or 0 for gate in gates], len(case.prompt)
-    return Subject(tuple(gates), case.head(steps), slice(0, len(steps)), prompt - 1 + min(steps), prompt + max(steps))
-
-
-@dataclass(frozen=True)
-class Scene:
-    case: Case  # with the port's own prompt
+class Replayer:
+    case: Case  # with the port's own prompt, once that is known
     reader: Reader
-    anchors: Mapping[str, Anchor]
+    declared: Hypothesis
+    trace: Trace  # the reference's own pass, on the port's weights
+    checkpoint_trace: Trace | None  # and on the checkpoint's, if those differ
+    shortcuts: bool
+    port_gates: Mapping[str, Region] = field(default_factory=dict)  # that take the reference's place
+    drifted: frozenset[str] = frozenset()  # those of them that do not agree with the reference's own pass
+    history: str = ""  # a digest of them all
     tokens: Sequence[int] = ()  # that the decoder is fed after the prompt
+    _carried: dict[Group, dict[str, list[Tensor]]] = field(default_factory=dict)  # a cache
+
+    def with_gate(self, region: Region, rows: Tensor, has_drifted: bool) -> "Replayer":
+        name = region.gate.name
+        history = cache.digest(self.history, name, region.first, region.is_whole, digest_rows(rows))
+        drifted = self.drifted | {name} if has_drifted else self.drifted
+        return replace(self, port_gates={**self.port_gates, name: region}, drifted=drifted, history=history)
+
+    def with_only(self, names: Sequence[str]) -> "Replayer":
+        return replace(
+            self, port_gates={name: at for name, at in self.port_gates.items() if name in names}, _carried={}
+        )
+
+    def decoding(self, tokens: Sequence[int]) -> "Replayer":
+        """The decoder on these tokens, with no help from the port's decoder gates."""
+        return replace(self.with_only([gate.name for gate in self.graph if gate.side is Side.ENCODER]), tokens=tokens)
+
+    def under(self, hypothesis: Hypothesis, region: Region) -> "Replayer":
+        """Blocks from a second pass are no input to the logits."""
+        is_another_pass = Convention.SECOND_PASS in hypothesis.conventions and not region.gate.is_activation
+        return self.decoding(self.tokens) if is_another_pass else self
+
+    @property
+    def graph(self) -> Graph:
+        return self.reader.graph
 
     @property
     def ids(self) -> Tensor:
@@ -134,81 +74,127 @@ class Scene:
 
     @property
     def has_decoder_gates(self) -> bool:
-        return any(self.reader.graph[name].side is Side.DECODER for name in self.anchors)
+        return any(region.gate.side is Side.DECODER for region in self.port_gates.values())
 
-    def found(self, subject: Subject) -> Tensor:
-        rows = torch.cat([self.reader.rows(gate.name) for gate in subject.gates])
-        return rows if subject.misfit else rows[: subject.rows.stop - subject.rows.start]
+    def found(self, region: Region) -> Tensor:
+        """The port's rows."""
+        rows = torch.cat([self.reader.rows(gate.name) for gate in region.gates])
+        return rows if region.has_wrong_length else rows[: region.count]
 
-    def whole(self, name: str) -> Subject:
+    def whole(self, name: str) -> Region:
         """Every row of a stage, whether the port dumped them or not."""
-        stage = next(stage for stage in self.case.stages if stage.gate == name)
-        return Subject((self.reader.graph[name],), stage, slice(None))
+        return Region((self.graph[name],), next(stage for stage in self.case.stages if stage.gate == name))
 
-    def unaided(self, tokens: Sequence[int]) -> "Scene":
-        """The decoder on these tokens, with no help from the port's decoder gates."""
-        anchors = {name: at for name, at in self.anchors.items() if self.reader.graph[name].side is Side.ENCODER}
-        return replace(self, anchors=anchors, tokens=tokens)
+    def _covers(self, given: Region, wanted: Region) -> bool:
+        """Whether the port's rows of one gate are all that another needs of it."""
+        same_clock = given.gate.side is wanted.gate.side or self.case.rules.token_for_each_audio_row
+        return given.is_whole or (same_clock and given.first <= wanted.since and given.until >= wanted.until)
 
-    def under(self, assumed: Assumptions, subject: Subject) -> "Scene":
-        """Blocks from a second pass are no input to the logits."""
-        if Convention.SECOND_PASS in assumed.conventions and not subject.gate.is_activation:
-            return self.unaided(self.tokens)
-        return self
-
-    def _suffices(self, name: str, subject: Subject) -> bool:
-        """Whether the port's rows of this gate are all that the subject needs of it."""
-        anchor, gate = self.anchors[name], self.reader.graph[name]
-        same_clock = gate.side is subject.gate.side or self.case.hp.family.streams
-        until = (anchor.first + anchor.count) / gate.rows_per_token
-        return anchor.whole or (same_clock and anchor.first <= subject.since and until >= subject.until)
-
-    def segment(self, subject: Subject) -> Segment:
-        known = {SAMPLES, IDS, *(name for name in self.anchors if self._suffices(name, subject))}
-        earlier = plan(self.case.stages, set(subject.stage.inputs) - known, known)
-        stages = (*earlier, subject.stage)
+    def segment(self, region: Region) -> Segment:
+        known = {SAMPLES, IDS, *(name for name, given in self.port_gates.items() if self._covers(given, region))}
+        stages = (*plan(self.case.stages, set(region.stage.inputs) - known, known), region.stage)
         origin = dict.fromkeys(name for stage in stages for name in stage.inputs if name in known)
         return Segment(tuple(origin), stages)
 
-    def _anchored_rows(self, name: str) -> Tensor:
-        return self.reader.rows(name)[: self.anchors[name].count]
-
-    def given(self, name: str) -> Tensor:
+    def _given(self, name: str) -> Tensor:
         if name in (SAMPLES, IDS):
             return self.case.padded if name == SAMPLES else self.ids
-        return F.pad(self._anchored_rows(name), (0, 0, self.anchors[name].first, 0))
+        return F.pad(self.found(self.port_gates[name]), (0, 0, self.port_gates[name].first, 0))
 
-    def _run(self, subject: Subject, variations: Sequence[Variation], rows: slice) -> Executor:
-        segment = self.segment(subject)
-        executor = Executor(self.case, {name: self.given(name) for name in segment.origin}, variations)
+    def _with_ports_rows(self, name: str, computed: Tensor) -> Tensor:
+        if not (given := self.port_gates.get(name)):
+            return computed
+        return torch.cat([computed[: given.first], self.found(given), computed[given.first + given.count :]])
+
+    def _substitute(self, executor: Executor, name: str) -> None:
+        """Let the port's rows of a gate, if it dumped any, replace those that were just computed."""
+        if (given := self.port_gates.get(name)) and given.is_whole:
+            executor.give(name, self.found(given))
+        elif given:
+            executor.values[name] = [self._with_ports_rows(name, own) for own in executor.values[name]]
+
+    def _run(self, region: Region, variations: Sequence[Variation], rows: slice) -> Executor:
+        segment = self.segment(region)
+        executor = Executor(self.case, {name: self._given(name) for name in segment.origin}, variations)
         for stage in executor.run("Replaying", segment.stages, rows, bar=False):
-            if stage is not subject.stage:
-                self.anchor(executor, stage.gate)
+            if stage is not region.stage:
+                self._substitute(executor, stage.gate)
         return executor
 
-    def anchor(self, executor: Executor, name: str) -> None:
-        """Let the port's rows of a gate, if it dumped any, replace those that were just computed."""
-        if (anchor := self.anchors.get(name)) and anchor.whole:
-            executor.give(name, self._anchored_rows(name))
-        elif anchor:
-            executor.values[name] = [self.anchored(name, own) for own in executor.values[name]]
-
-    def anchored(self, name: str, computed: Tensor) -> Tensor:
-        """The port's rows of a gate, among the computed ones where it dumped none."""
-        if not (anchor := self.anchors.get(name)):
-            return computed
-        return torch.cat([computed[: anchor.first], self._anchored_rows(name), computed[anchor.first + anchor.count :]])
-
-    def replay(self, subject: Subject, variations: Sequence[Variation], stride: int = 1) -> list[Tensor]:
-        """The subject's rows in each variation; with a `stride`, those that `every` takes."""
-        return self._run(subject, variations, subject.every(stride)).values[subject.stage.gate]
-
-    def compare(self, subject: Subject, assumed: Assumptions) -> Comparison:
-        outputs = self.under(assumed, subject).replay(subject, assumed.variations)
-        return Comparison.of(subject, self.found(subject), outputs)
+    def replay(self, region: Region, variations: Sequence[Variation], stride: int = 1) -> list[Tensor]:
+        """The region's rows in each variation; with a `stride`, those that `strided` takes."""
+        return self._run(region, variations, region.strided(stride)).values[region.stage.gate]
 
     def hidden(self, variations: Sequence[Variation]) -> list[Tensor]:
         """What the head reads, in each variation."""
         executor = self._run(self.whole(HIDDEN), variations, slice(None))
-        self.anchor(executor, HIDDEN)
+        self._substitute(executor, HIDDEN)
         return executor.values[HIDDEN]
+
+    @property
+    def groups(self) -> list[Group]:
+        """The declared variations, in the order in which a sweep asks for them for as long as it needs more."""
+        exact, first, *others = self.declared.variations
+        groups = [(exact,), (first,), tuple(others)] if self.shortcuts else [(exact, first, *others)]
+        return list(filter(None, groups))
+
+    def carried(self, group: Group, stage: Stage) -> list[Tensor]:
+        """In each variation of the group, what the stage makes of the port's input to it."""
+        held = self._carried.setdefault(group, {})  # as computed, before the port's rows replace them
+        if stage.gate in held:
+            return held[stage.gate]
+        known = {SAMPLES, IDS, *held, *(name for name, given in self.port_gates.items() if given.is_whole)}
+        stages = [*plan(self.case.stages, set(stage.inputs) - known, known), stage]
+        executor = Executor(self.case, {}, group)
+        for name in {name for step in stages for name in step.inputs} & known:
+            if name in held:
+                executor.values[name] = held[name]
+                self._substitute(executor, name)
+            else:
+                executor.give(name, self._given(name))
+        for done in executor.run("Recomputing", stages, bar=False):
+            if done.gate != ALL_LOGITS:  # which stands for any steps
+                held = self._read_after(done.gate, held) | {done.gate: executor.values[done.gate]}
+                self._carried[group] = held
+            if done is not stage:
+                self._substitute(executor, done.gate)
+        return executor.values[stage.gate]
+
+    def _read_after(self, gate: str, held: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+        later = takewhile(lambda stage: stage.gate != gate, reversed(self.case.stages))
+        return {name: held[name] for stage in later for name in stage.inputs if name in held}
+
+    def _carried_on(self, group: Group, name: str) -> list[Tensor]:
+        """What the stage after this gate reads: the port's rows where it dumped them."""
+        if name in self.port_gates and self.port_gates[name].is_whole:
+            return [self._given(name)] * len(group)
+        return [self._with_ports_rows(name, rows) for rows in self.carried(group, self.whole(name).stage)]
+
+    def exact_output(self, region: Region) -> Tensor:
+        """Every row that the reference makes of the port's input."""
+        return self.carried(self.groups[0], region.stage)[0]
+
+    def exact_value(self, name: str) -> Tensor:
+        """What the stage after this gate reads, with no rounding imitated."""
+        if name not in self.drifted and self.trace_stands_in(self.whole(name)):
+            return self._with_ports_rows(name, self.trace[name])
+        return self._carried_on(self.groups[0], name)[0]
+
+    def declared_hidden(self) -> list[Tensor]:
+        """What the head reads, in each of the declared variations."""
+        return [rows for group in self.groups for rows in self._carried_on(group, HIDDEN)]
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the port has the lengths and the prompt of the reference's own pass."""
+        same_lengths = not any(given.has_wrong_length for given in self.port_gates.values())
+        return same_lengths and self.case.prompt == self.trace.case.prompt
+
+    def port_inputs(self, region: Region) -> set[str]:
+        """The port's gates from which the region is recomputed."""
+        segment = self.segment(region)
+        return {*segment.origin, *segment.names} & self.port_gates.keys() - {region.stage.gate}
+
+    def trace_stands_in(self, region: Region) -> bool:
+        """Whether the reference makes of the port's input what it made of its own, but for the last bits."""
+        return self.shortcuts and self.is_in_step and not self.port_inputs(region) & self.drifted

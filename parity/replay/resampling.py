@@ -7,8 +7,8 @@ import soxr
 import torch
 from torch import Tensor
 
-from voxgate.model.hparams import LEFT_PAD_TOKENS, SAMPLE_RATE, TOKEN_SAMPLES
-from voxgate.parity.reference.model import Case
+from voxgate.model.hparams import SAMPLE_RATE
+from voxgate.parity.reference import Case
 
 Places = Callable[[np.ndarray, float, int], np.ndarray]  # f(new samples' numbers, the rates' ratio, the old count)
 
@@ -26,7 +26,7 @@ def aligned_at_both_ends(numbers: np.ndarray, ratio: float, count: int) -> np.nd
 
 
 def _padded(case: Case, samples: np.ndarray) -> Tensor:
-    padded, start = case.padded.clone(), LEFT_PAD_TOKENS * TOKEN_SAMPLES * case.hp.family.streams
+    padded, start = case.padded.clone(), case.rules.left_pad_samples
     padded[start : start + len(samples)] = torch.from_numpy(samples)
     return padded
 

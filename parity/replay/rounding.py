@@ -1,10 +1,14 @@
 """Rounding to a port's number formats, each time on a slightly different grid."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 from torch import Tensor
+
+from voxgate.model.arithmetic import Rounding
+from voxgate.parity import policy
 
 Rounder = Callable[[Tensor], Tensor]
 Seed = int | None  # None rounds on the format's true grid, as the port itself does
@@ -29,11 +33,30 @@ def to_f32(x: Tensor) -> Tensor:
 to_f16, to_bf16 = partial(_to_bits, 10), partial(_to_bits, 7)
 
 
+@dataclass(frozen=True)
+class NumberFormat:
+    """What a port with some arithmetic rounds."""
+
+    results: Rounder | None = None  # the weights, and the result of every operation
+    like_ggml: bool = False  # each product's input by the type of its weights; q, k and v to F16
+    sums_in_f16_lanes: bool = False  # the products of F16 weights
+    last_bit: float = 2**-23  # of the log-probabilities among which it may look for the largest
+
+
+FORMATS = {  # there is no default, so an arithmetic that is not listed raises
+    Rounding.F32: NumberFormat(),
+    Rounding.GGML: NumberFormat(like_ggml=True),
+    Rounding.GGML_ARM: NumberFormat(like_ggml=True, sums_in_f16_lanes=True),
+    Rounding.F16: NumberFormat(results=to_f16, last_bit=2**-10),
+    Rounding.BF16: NumberFormat(results=to_bf16, last_bit=2**-7),
+}
+
+
 @cache
 def factors(seed: Seed, width: int) -> Tensor:
     if seed is None:
         return torch.ones(width)
-    return 1 + 0.03 * (2 * torch.rand(width, generator=torch.Generator().manual_seed(seed)) - 1)
+    return 1 + policy.DITHER * (2 * torch.rand(width, generator=torch.Generator().manual_seed(seed)) - 1)
 
 
 def dithered(seed: Seed, rounder: Rounder, x: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voxgate.parity.reference.masks import Mask, causal
+from voxgate.parity.reference.weights import LARGE
 from voxgate.parity.replay.overrides import Overrides
 
-LARGE = 1 << 19  # weights
 _TILE = 1 << 20
 _FEW_ROWS = 4
 _MOST_KEPT = 1 << 23  # values in a product's input

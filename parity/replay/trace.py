@@ -12,20 +12,20 @@ import xxhash
 from torch import Tensor
 
 from voxgate.model.gates import Side
-from voxgate.parity import measure, reference
-from voxgate.parity.reference.model import IDS, SAMPLES, Case
-from voxgate.parity.reference.stage import Stage
+from voxgate.parity.reference import IDS, SAMPLES, Case, Stage
 from voxgate.parity.replay.executor import Executor, plan
 from voxgate.support import cache
 from voxgate.support.terminal import progress
 
 _LIBRARIES = ("torch", "transformers", "mistral-common", "numpy", "transcribe-cpp")
+_CODE = ("reference", "replay", "measure", "family_rules.py", "policy.py", "result.py")  # that cached results come from
 _ROWS = "rows.npy"
 
 
 @remembered
 def environment_digest() -> str:
-    code = cache.digest_code(Path(reference.__file__).parent, Path(measure.__file__).parent, Path(__file__).parent)
+    parity = Path(__file__).parents[1]
+    code = cache.digest_code(*(parity / name for name in _CODE))
     return cache.digest(code, [version(name) for name in _LIBRARIES])
 
 
@@ -39,7 +39,7 @@ class Trace:
     def __init__(self, case: Case) -> None:
         self.case, self._device = case, case.reference.device
         self.reused = True  # so far
-        self._stages = self._before_head = [stage.unaided for stage in case.stages]
+        self._stages = self._before_head = [stage.by_itself for stage in case.stages]
         self._given = {SAMPLES: case.padded}
         self._steps: Sequence[int] = ()
         self._keys: dict[str, str] = {}

@@ -5,23 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.model.gates import HIDDEN, PROJECTED
-from voxgate.parity.reference.model import IDS, Case, Reference
-from voxgate.parity.reference.stage import Loaded, Stage
+from voxgate.parity.reference import IDS, Case, Stage
 from voxgate.parity.replay.executor import Executor
+from voxgate.parity.replay.loaded import Loaded
 from voxgate.parity.replay.patch import Patch
 from voxgate.parity.replay.trace import digest_rows
 
 _KEPT_WIDENED = 1 << 28  # weights; a decoder this small stays in memory between steps
 _KEPT_PROMPT = 1024  # ids
 _Seen = dict[str, tuple[Tensor, Tensor]]  # each block's keys and values
-_STARTS = WeakKeyDictionary[Reference, tuple[object, Tensor, _Seen]]()
 
 
 @dataclass(frozen=True)
@@ -77,13 +75,13 @@ class Tree:
 
     def start(self) -> Tensor:
         """The logits after the prompt. A check starts several searches, so a short prompt is run only once."""
-        key, kept = (self.case.prompt, self.case.delay, digest_rows(self.audio)), _STARTS.get(self.reference)
+        key, kept = (self.case.prompt, self.case.delay, digest_rows(self.audio)), self.reference.kept.get("prompt")
         if kept and kept[0] == key:
             hidden, self.seen = kept[1], dict(kept[2])
         else:
             hidden = self._run(torch.tensor(self.case.prompt, device=self.audio.device), self.audio, None, {})
             if len(self.case.prompt) <= _KEPT_PROMPT:
-                _STARTS[self.reference] = key, hidden, dict(self.seen)
+                self.reference.kept["prompt"] = key, hidden, dict(self.seen)
         self._hidden = [hidden]
         return self._logits(hidden[-1:])
 
@@ -91,7 +89,7 @@ class Tree:
         positions = ancestors.sum(1) - 1
         self.positions = torch.cat([self.positions, positions])
         mask = ancestors & (positions[:, None] - self.positions < (self.case.hp.decoder.window or math.inf))
-        audio = self.audio[positions] if self.case.hp.family.streams else self.audio[:0]
+        audio = self.case.rules.audio_at(self.audio, positions)
         kwargs = {"attention_mask": None, "position_embeddings": self.reference.rotation(positions)}
         self._hidden.append(self._run(ids, audio, mask, kwargs))
         return self._logits(self._hidden[-1])

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from voxgate.parity.measure.distances import MARGIN
+from voxgate.parity.policy import MARGIN
 from voxgate.parity.report import summary
 from voxgate.parity.result import GateResult, Report, Status, Verdict
 from voxgate.support.markup import inert

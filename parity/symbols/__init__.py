@@ -1,0 +1,1 @@
+"""The gates that hold ids or text: the prompt, the tokens and the text."""

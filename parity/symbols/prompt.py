@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from voxgate.model.gates import PROMPT, Side
-from voxgate.model.hparams import DELAYS, LEFT_PAD_TOKENS, TOKEN_MS
-from voxgate.model.vocabulary import AUDIO
-from voxgate.parity.catalogue import symptoms
-from voxgate.parity.measure.blame import Outcome, failing
-from voxgate.parity.measure.decoding import prompt_for
-from voxgate.parity.reference.model import Case
-from voxgate.parity.replay.forms import KnownFault
-from voxgate.parity.replay.reader import Reader, Unreadable
-from voxgate.parity.result import ClipResult, Fault, GateResult, Status
+from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
+from voxgate.model.vocabulary import AUDIO, BEGIN_AUDIO, CONTROL_TOKENS
+from voxgate.parity.catalogue.resizing import CHUNK_MISSING, CHUNK_SURPLUS
+from voxgate.parity.catalogue.symptoms import NO_BEGIN_AUDIO, ONE_SHORT, TEMPLATE, TOKENISED
+from voxgate.parity.reference import Case
+from voxgate.parity.replay import KnownFault, Reader, Unreadable
+from voxgate.parity.result import Evidence, Fault
 
 
 def first_difference(found: Sequence[object], wanted: Sequence[object]) -> int:
@@ -20,15 +19,42 @@ def first_difference(found: Sequence[object], wanted: Sequence[object]) -> int:
     return next(differing, min(len(found), len(wanted)))
 
 
-def with_causes(result: GateResult, causes: Sequence[KnownFault]) -> Outcome:
+def with_causes(gate: Evidence, causes: Sequence[KnownFault]) -> Evidence:
     """For a gate of ids or text, which these faults, if there are any, explain whole."""
-    faults = tuple(Fault(result.name, result.message, (one.id,), one.remedy, result.first_row) for one in causes)
-    return Outcome(result, faults, excused=replace(result, status=Status.PASS)) if causes else failing(result)
+    faults = tuple(Fault(gate.name, gate.message, (one.id,), one.remedy, gate.first_row) for one in causes)
+    return (
+        replace(gate, faults=faults, replayed=replace(gate, within_limits=True))
+        if causes
+        else gate.with_unnamed_fault()
+    )
+
+
+def _causes(case: Case, found: list[int], wanted: list[int]) -> list[KnownFault]:
+    def outline(ids: list[int]) -> list[object]:
+        """The control ids, with each run of text as the text itself."""
+        runs = groupby(ids, lambda token: token < CONTROL_TOKENS)
+        return [list(run) if controls else case.reference.prompter.text(run) for controls, run in runs]
+
+    if case.rules.has_delay:
+        return [ONE_SHORT] * (found == wanted[:-1])
+    audio_end = wanted.index(AUDIO) + wanted.count(AUDIO)
+    controls = [[token for token in ids if token < CONTROL_TOKENS] for ids in (found, wanted)]
+    same_audio = found[:audio_end] == wanted[:audio_end] and found.count(AUDIO) == wanted.count(AUDIO)
+    chunks, rest = divmod(found.count(AUDIO) - wanted.count(AUDIO), CHUNK_SAMPLES // TOKEN_SAMPLES)
+    by_chunks = not rest and [token for token in found if token != AUDIO] == [t for t in wanted if t != AUDIO]
+    symptoms = {
+        CHUNK_MISSING: by_chunks and chunks < 0,
+        CHUNK_SURPLUS: by_chunks and chunks > 0,
+        NO_BEGIN_AUDIO: found == [token for token in wanted if token != BEGIN_AUDIO],
+        TOKENISED: outline(found) == outline(wanted),
+        TEMPLATE: same_audio and controls[0] != controls[1],
+    }
+    return [fault for fault, shows in symptoms.items() if shows][:1]
 
 
 def _hint(case: Case, found: list[int], wanted: list[int]) -> str:
     delay, text = len(found) - 1 - LEFT_PAD_TOKENS, case.reference.prompter.text
-    if case.hp.family.streams:
+    if case.rules.has_delay:
         fits = delay in DELAYS and found == wanted[:1] + wanted[1:2] * (len(found) - 1)
         return f" It is the prompt for --delay-ms {delay * TOKEN_MS}." if fits else ""
     if found.count(AUDIO) != wanted.count(AUDIO):
@@ -41,33 +67,25 @@ def _hint(case: Case, found: list[int], wanted: list[int]) -> str:
 
 def other_delay_ms(case: Case, reader: Reader) -> int | None:
     """The port's delay, if it is not the one asked for, and its prompt and its audio's length agree on it."""
-    found = reader.ids_if_sound(PROMPT) or []
-    delay = len(found) - 1 - LEFT_PAD_TOKENS
-    if not case.hp.family.streams or delay == case.delay or delay not in DELAYS:
+    delay = len(reader.ids_if_sound(PROMPT) or []) - 1 - LEFT_PAD_TOKENS
+    if not case.rules.has_delay or delay == case.delay or delay not in DELAYS:
         return None
     dumped = ((gate, reader.rows_if_sound(gate.name)) for gate in reader.graph if gate.side is Side.ENCODER)
     tokens = next((len(rows) / gate.rows_per_token for gate, rows in dumped if rows is not None), None)
     return delay * TOKEN_MS if tokens == case.audio_tokens + delay - case.delay else None
 
 
-def at_another_delay(clip: ClipResult, delay_ms: int) -> ClipResult:
-    """For a clip that was judged at the port's own delay, which is then its one fault of timing."""
-    message = f"The prompt and the padding are those of --delay-ms {delay_ms}. The other gates were judged at that."
-    gates = (GateResult(PROMPT, Status.FAIL, message), *(result for result in clip.gates if result.name != PROMPT))
-    return replace(clip, gates=gates, faults=(Fault(PROMPT, message, audio=clip.audio), *clip.faults))
-
-
-def judge_prompt(case: Case, reader: Reader, audio_rows: int) -> Outcome:
+def prompt_evidence(case: Case, reader: Reader, audio_rows: int) -> Evidence:
     """A 2507 prompt has a placeholder for each of the port's own rows of audio, even if those are too few."""
     try:
         found = reader.ids(PROMPT)
     except Unreadable as fault:
-        return failing(GateResult(PROMPT, Status.FAIL, str(fault)))
-    wanted = prompt_for(case, audio_rows)
+        return Evidence(PROMPT, str(fault)).with_unnamed_fault()
+    wanted = case.rules.prompt_for(case.prompt, audio_rows)
     if found in (wanted, case.prompt):
-        return Outcome(GateResult(PROMPT, Status.PASS, limit=0, limit_origin="exact"))
-    at, causes = first_difference(found, wanted), symptoms.of_prompt(case, found, wanted)
-    message = f"Has {len(found)} ids, and should have {len(wanted)}. "
+        return Evidence(PROMPT, limit=0, limit_origin="exact", within_limits=True)
+    at, causes = first_difference(found, wanted), _causes(case, found, wanted)
+    message = f"It has {len(found)} ids, and should have {len(wanted)}. "
     message += f"From position {at} it has {found[at : at + 6]}, not {wanted[at : at + 6]}."
-    hint = _hint(case, found, wanted) if causes in ([], [symptoms.TEMPLATE]) else ""
-    return with_causes(GateResult(PROMPT, Status.FAIL, message + hint, first_row=at), causes)
+    hint = _hint(case, found, wanted) if causes in ([], [TEMPLATE]) else ""
+    return with_causes(Evidence(PROMPT, message + hint, first_row=at), causes)

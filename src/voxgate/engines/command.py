@@ -81,7 +81,7 @@ class Command(Engine):
 
     def run(self, job: Job, folder: Path) -> Candidate:
         job, audio, target = replace(job, request=self._request(job)), folder / "audio.wav", folder / "dump"
-        samples, rate = job.original or (job.samples, SAMPLE_RATE)
+        samples, rate = job.as_saved or (job.samples, SAMPLE_RATE)
         soundfile.write(audio, (samples * 32768).astype("int16"), rate)
         target.mkdir()
         status, output = self._execute(self._arguments(job, audio, target))

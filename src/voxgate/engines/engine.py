@@ -50,7 +50,7 @@ class Job:
     steps: Collection[int] = ()  # whose logits are wanted
     gates: Sequence[Gate] = ()  # in order, if only some will be judged: an engine may stop after them
     model: Path | None = None  # the checkpoint's folder
-    original: tuple[np.ndarray, int] | None = None  # what the samples were mixed and resampled from, and its rate
+    as_saved: tuple[np.ndarray, int] | None = None  # the samples and the rate of a file, for a port that reads one
     mmproj: Path | None = None
 
     @property

@@ -15,10 +15,6 @@ class Rounding(StrEnum):
     F16 = "f16"
     BF16 = "bf16"
 
-    @property
-    def is_ggml(self) -> bool:
-        return self in (Rounding.GGML, Rounding.GGML_ARM)
-
 
 def ggml_rounding() -> Rounding:
     """On this machine."""

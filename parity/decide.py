@@ -1,0 +1,101 @@
+"""From evidence to each gate's status, and from those to the verdict. No other module makes either.
+
+The evidence of a clip goes through three passes, and `status` is then read off each gate:
+
+1. A gate that is over its limits, and has no fault, counts as it was measured again with a convention replayed.
+   This is the only way in which the search for a cause can clear a gate without the user's leave.
+2. A gate that is right for its input, but far from the reference, inherits that from its wrong ancestors.
+3. A gate whose faults the user allows counts as it was measured again with those faults replayed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from fnmatch import fnmatchcase
+
+from voxgate.model.gates import Graph
+from voxgate.parity import policy
+from voxgate.parity.result import ClipResult, Evidence, Fault, Figures, GateResult, Report, Status, Verdict
+
+Gates = Mapping[str, Evidence]  # in execution order
+
+
+def status(gate: Evidence) -> Status:
+    if gate.wrong_inputs:
+        return Status.INHERITED
+    if gate.faults:
+        return Status.FAIL
+    if gate.open_question:
+        return Status.UNDECIDED
+    return Status.PASS if gate.within_limits else Status.FAIL
+
+
+def passes(gate: Evidence) -> bool:
+    return status(gate) is Status.PASS
+
+
+def verdict(report: Report) -> Verdict:
+    statuses = {result.status for result in report.gates} - {Status.ABSENT}
+    if report.faults or report.problems or statuses & {Status.FAIL, Status.INHERITED}:
+        return Verdict.FAIL
+    return Verdict.PASS if statuses == {Status.PASS} else Verdict.INCONCLUSIVE
+
+
+def _with_conventions(gates: Gates) -> Gates:
+    return {name: gate if gate.faults or gate.wrong_inputs else gate.replayed or gate for name, gate in gates.items()}
+
+
+def _with_drift(gates: Gates, graph: Graph) -> Gates:
+    marked, usual_drift = dict(gates), 0.0
+    for name, gate in gates.items():
+        if not (passes(gate) and gate.accumulated):
+            continue
+        drift, ancestors = gate.accumulated, graph.ancestors(name)
+        wrong = tuple(other for other in gates if other in ancestors and gates[other].is_wrong)
+        past_limits = drift.rel_l2 > (gate.limit or 0) or drift.worst_row > (gate.row_limit or 0)
+        if not wrong:
+            usual_drift = max(usual_drift, drift.rel_l2)
+        elif past_limits and drift.rel_l2 > policy.MARGIN * usual_drift:
+            message = "It is right for its input, which is wrong."
+            marked[name] = replace(gate, message=message, wrong_inputs=wrong, replayed=gate)
+    return marked
+
+
+def _is_allowed(fault: Fault, allow: Sequence[str]) -> bool:
+    return any(fnmatchcase(id, pattern) for id in fault.suspects for pattern in allow)
+
+
+def _with_allowances(gates: Gates, allow: Sequence[str]) -> Gates:
+    kept: dict[str, Evidence] = {}
+    for name, gate in gates.items():
+        has_wrong_input = any(kept[other].is_wrong for other in gate.wrong_inputs if other in kept)
+        if gate.is_wrong and not has_wrong_input and all(_is_allowed(fault, allow) for fault in gate.faults):
+            message = f"{gate.message} That fault does not count, but leaves this gate open. Dump more gates."
+            gate = gate.replayed or Evidence(name, message, open_question=True)
+        kept[name] = gate
+    return kept
+
+
+def counted(gates: Gates, graph: Graph, allow: Sequence[str]) -> dict[str, Evidence]:
+    """For each gate, the evidence that counts."""
+    return dict(_with_allowances(_with_drift(_with_conventions(gates), graph), allow))
+
+
+def _result(name: str, gate: Evidence | None) -> GateResult:
+    if gate is None:
+        return GateResult(name, status=Status.ABSENT)
+    figures = {field.name: getattr(gate, field.name) for field in fields(Figures)}
+    causes = tuple("|".join(fault.suspects) for fault in gate.faults if fault.suspects)
+    return GateResult(**figures, status=status(gate), causes=causes)
+
+
+def clip_result(
+    audio: str, names: Iterable[str], gates: Gates, faults: Sequence[Fault], allow: Sequence[str]
+) -> ClipResult:
+    """`gates` is the evidence that counts, and `names` are all the gates to report on, whether dumped or not."""
+    faults = [replace(fault, audio=audio) for fault in faults]
+    return ClipResult(
+        audio,
+        gates=tuple(_result(name, gates.get(name)) for name in names),
+        faults=tuple(fault for fault in faults if not _is_allowed(fault, allow)),
+        accepted=tuple(fault for fault in faults if _is_allowed(fault, allow)),
+    )
