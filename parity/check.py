@@ -66,10 +66,10 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
 
 def _engine(options: Options) -> Engine:
     if options.candidate:
-        return DumpFolder(Dump(Path(options.candidate)))
+        return DumpFolder(Dump(options.candidate))
     if options.run is not None:
         return Command(options.run, options.timeout)
-    return other_engine(options.engine, options.llama_lib, options.flash_attn) or RUNTIME
+    return other_engine(options) or RUNTIME
 
 
 def _build_to_convert(options: Options, engine: Engine) -> api.Build | None:
@@ -102,7 +102,7 @@ class _Check:
         self.asked.validate()
         if options.run and "{model}" in options.run and checkpoint.files.adapter:
             raise VoxgateError("With a LoRA adapter, no folder holds the merged model. Use {gguf}, not {model}.")
-        self.tolerances = Tolerances(Path(options.tolerances), self.hp) if options.tolerances else None
+        self.tolerances = Tolerances(options.tolerances, self.hp) if options.tolerances else None
         self.files = _model_files(options, checkpoint, engine)
         self.knobs = {knob for knob in engine.knobs if options.thorough and knob.applies_to(self.hp)}
 

@@ -2,45 +2,52 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from voxgate.api import Build
-from voxgate.engines.bundled import RUNTIME
-from voxgate.engines.choosing import require_engine
+from voxgate.convert.options import LABELS, Build
+from voxgate.engines.options import EngineOptions
 from voxgate.errors import VoxgateError
-from voxgate.files.dumps import TEXT_FILE
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.parity.result import Report
 from voxgate.request import Request
-from voxgate.support.flags import flags
+from voxgate.support.options import flags, group, normalise, option
+
+_RUN_HELP = (
+    "Run your port on each clip, with no shell: 'my-port {gguf} {audio} {dump}'. "
+    "It may also hold {mmproj}, {model}, {language}, {delay_ms}, {feed_samples} and {max_tokens}."
+)
+_ARITHMETIC_HELP = (
+    "How the port rounds: f32, ggml, ggml-arm, f16 or bf16; or enc=A,dec=A.  "
+    "[default: ggml for the two engines and transcribe.cpp's dumps, otherwise f32]"
+)
 
 
 @dataclass(frozen=True)
-class Options:
-    """Each field is the `voxgate check` option of that name."""
-
+class Options(EngineOptions):
     source: str | Path
-    gguf: Path | None = None
-    build: Build = field(default_factory=Build)
-    audio: Sequence[Path] = ()  # by default, the probe clips
-    request: Request = field(default_factory=Request)
-    engine: str = "runtime"
-    candidate: Path | None = None
-    arithmetic: str | None = None
-    tolerances: Path | None = None
-    gate: Sequence[str] = ()
-    screen: bool = True
-    allow: Sequence[str] = ()
-    shortcuts: bool = True
-    naming: bool = True
-    inner: Sequence[str] = ()
-    run: str | None = None
-    timeout: float = 1800  # seconds, for each run of that command
-    thorough: bool = False
-    mmproj: Path | None = None
-    llama_lib: Path | None = None
-    flash_attn: bool = True
+    gguf: Path | None = option(None, "Check this file, and do not convert one.", "FILE")
+    build: Build = group(Build, without=LABELS)
+    audio: Sequence[Path] = option((), "A clip to run on.  [default: the two probe clips]", "FILE")
+    request: Request = group(Request)
+    candidate: Path | None = option(None, "Judge a port's dump folder, and run nothing.", "DIR")
+    arithmetic: str | None = option(None, _ARITHMETIC_HELP, "A")
+    tolerances: Path | None = option(None, "Further bounds for each gate: max_abs and mean_abs.", "FILE")
+    gate: Sequence[str] = option((), "Judge only these gates, such as 'enc.*'.", "PATTERN")
+    inner: Sequence[str] = option((), "Add these inner gates, such as enc.block.3.", "PATTERN")
+    allow: Sequence[str] = option((), "Accept these faults, such as 'padding-*'.", "CAUSE")
+    screen: bool = option(True, "Whether to look for known faults below the rounding noise.")
+    naming: bool = option(
+        True, "Whether to look for the cause of a gate that fails. That takes most of a failure's time."
+    )
+    shortcuts: bool = option(True, "Without them, every gate is isolated and gets its full limit.")
+    run: str | None = option(None, _RUN_HELP, "COMMAND")
+    timeout: float = option(1800, "For each run of that command.  [default: 1800]", "SECONDS", bounds=(0.001, 1e6))
+    thorough: bool = option(False, "Add other delays and feeds, exactly 30 s, and 44.1 kHz stereo.")
+    mmproj: Path | None = option(None, "Of a llama.cpp text model.  [default: the one beside it that fits]", "FILE")
+
+    def __post_init__(self) -> None:
+        normalise(self)
 
     @property
     def describes_a_file(self) -> bool:
@@ -48,7 +55,9 @@ class Options:
         return build.type.lower() != "auto" or bool(build.type_for or build.layout or build.unpooled)
 
     def validate(self) -> None:
-        require_engine(self.engine, self.llama_lib, self.flash_attn)
+        super().validate()
+        if self.allow and not self.naming:
+            raise VoxgateError("--allow accepts a fault by its name, so it cannot go with --no-naming.")
         if self.arithmetic is not None:
             Arithmetic.parse(self.arithmetic)
         if self.gguf and self.describes_a_file:
@@ -67,6 +76,8 @@ class Options:
     def prepare(self) -> None:
         """Have the runtime start up while the check does."""
         if self.engine == "runtime" and not (self.candidate or self.run):
+            from voxgate.engines.bundled import RUNTIME  # pytest imports this module in every project
+
             RUNTIME.prepare()
 
     def command(self) -> str:
@@ -78,5 +89,7 @@ class Options:
 
     def inputs(self) -> list[Path]:
         """The files that are named for reading, and a dump's text, which may be empty."""
-        text = [Path(self.candidate, TEXT_FILE)] if self.candidate else []
-        return [Path(path) for path in (self.gguf, self.mmproj, self.tolerances, *self.audio, *text) if path]
+        from voxgate.files.dumps import TEXT_FILE
+
+        text = [self.candidate / TEXT_FILE] if self.candidate else []
+        return [path for path in (self.gguf, self.mmproj, self.tolerances, *self.audio, *text) if path]

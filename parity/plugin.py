@@ -5,18 +5,10 @@ from typing import Any
 
 import pytest
 
-_REPEATABLE = {
-    "model": "a SOURCE (default: the tiny fixtures)",
-    "type": "a type to convert to",
-    "type-for": "PATTERN=TYPE",
-    "audio": "a clip (default: the probe clips)",
-}
-_SINGLE = (
-    "gguf mmproj layout engine llama-lib run candidate arithmetic tolerances lora base "
-    "language target-language prompt device"
-)
-_NUMBERS = "delay-ms stream-chunk-ms max-tokens timeout"
-_FLAGS = "translate stream no-screen no-shortcuts thorough unpooled no-flash-attn"
+from voxgate.parity.options import Options
+from voxgate.support.options import declared
+
+MATRIX = ("model", "type", "audio")  # each value of these gives cells of its own
 
 
 class _OneValue(argparse.Action):
@@ -31,16 +23,14 @@ class _OneValue(argparse.Action):
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("voxgate", "voxgate gates; each option is as in `voxgate check`")
-    for name, meaning in _REPEATABLE.items():
-        group.addoption(f"--vox-{name}", action="append", default=[], metavar="VALUE", help=f"{meaning}; repeatable")
-    for name in _SINGLE.split():
-        group.addoption(f"--vox-{name}", action=_OneValue, metavar="VALUE")
-    for name in _NUMBERS.split():
-        group.addoption(f"--vox-{name}", action=_OneValue, type=int, metavar="N")
-    for name in _FLAGS.split():
-        group.addoption(f"--vox-{name}", action="store_true")
-    for name in ("gate", "allow", "inner"):
-        group.addoption(f"--vox-{name}", action="append", default=[], metavar="PATTERN")
+    group.addoption("--vox-model", action="append", metavar="SOURCE", help="Repeatable. [default: the tiny fixtures]")
+    for option in declared(Options):
+        flag = f"--vox-no-{option.flag}" if option.default is True else f"--vox-{option.flag}"
+        settings: dict[str, Any] = {"action": "store_const", "const": not option.default}
+        if option.kind is not bool:
+            action = "append" if option.repeats or option.name in MATRIX else _OneValue
+            settings = {"action": action, "type": option.kind, "metavar": option.metavar or "VALUE"}
+        group.addoption(flag, dest=f"vox_{option.name}", help=option.help_in_full, **settings)
 
 
 def pytest_configure(config: pytest.Config) -> None:

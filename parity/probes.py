@@ -55,7 +55,7 @@ def in_16_bits(samples: np.ndarray) -> np.ndarray:
 
 
 def given_probes(audio: Collection[Path], request: Request) -> list[Probe]:
-    paths = [Path(path) for path in audio] or [clip_path(name) for name in CLIPS]
+    paths = audio or [clip_path(name) for name in CLIPS]
     return [Probe(path.name, load_audio(path, MAX_SECONDS), request) for path in paths]
 
 

@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -16,43 +15,33 @@ from voxgate.files.dumps import Dump
 from voxgate.fixtures.probes import CLIPS, clip_path
 from voxgate.model import gates
 from voxgate.parity.options import Options
+from voxgate.parity.plugin import MATRIX
 from voxgate.parity.result import Status
 from voxgate.parity.selection import Selection
-from voxgate.request import Request
 from voxgate.support import cache
 from voxgate.support.hub import Need
+from voxgate.support.options import from_keywords
 from voxgate.support.process import require_supported_system
 from voxgate.support.terminal import printable
 
 VERDICT = "verdict"
-_PATHS = ("gguf", "mmproj", "llama_lib", "candidate", "tolerances")
 
 
 def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
-    given = {
-        name[4:]: value
-        for name, value in vars(config.option).items()
-        if name.startswith("vox_") and value not in (None, [])
-    }
-    request = Request(**{field.name: given[field.name] for field in fields(Request) if field.name in given})
-    paths: dict[str, Any] = {name: Path(given[name]) for name in _PATHS if name in given}
-    plain = ("engine", "run", "timeout", "thorough", "arithmetic", "gate", "allow", "inner")
-    rest: dict[str, Any] = {name: given[name] for name in plain if name in given}
-    rest |= {name: not given[f"no_{name}"] for name in ("screen", "shortcuts", "flash_attn")}
+    given = {name[4:]: value for name, value in vars(config.option).items() if name[:4] == "vox_" and value is not None}
     if given.keys() & {"gguf", "candidate", "run"} and "model" not in given:
         raise VoxgateError("--vox-gguf, --vox-run and --vox-candidate need --vox-model, to say what to compare with.")
     if "candidate" in given and len(given.get("audio", ())) != 1:
         raise VoxgateError("--vox-candidate needs exactly one --vox-audio: the clip that the port heard.")
-    models = [(model, request) for model in given.get("model", ["tiny-2507", "tiny-2602"])]
-    if "model" not in given and not request.stream:
-        models.append(("tiny-2602", replace(request, stream=True)))
-    clips = [Path(clip) for clip in given.get("audio", map(clip_path, CLIPS))]
-    for (model, asked), kind, clip in product(models, given.get("type", ["auto"]), clips):
-        build = api.Build(kind, tuple(given.get("type_for", ())), given.get("lora"), given.get("base"))
-        build = replace(build, layout=given.get("layout"), unpooled=given["unpooled"])
-        parts = [Path(model).name, kind * (kind != "auto"), "streamed" * asked.stream, clip.stem]
-        options = Options(model, build=build, audio=[clip], request=asked, **paths, **rest)
+    common = {name: value for name, value in given.items() if name not in MATRIX}
+    models = [(model, common) for model in given.get("model", ["tiny-2507", "tiny-2602"])]
+    if not given.keys() & {"model", "stream"}:
+        models.append(("tiny-2602", common | {"stream": True}))
+    clips = given.get("audio", list(map(clip_path, CLIPS)))
+    for (model, keywords), kind, clip in product(models, given.get("type", ["auto"]), clips):
+        options = from_keywords(Options, keywords | {"type": kind, "audio": clip}, source=model)
         options = replace(options, thorough=options.thorough and clip is clips[0])  # its probes need no repeating
+        parts = [Path(model).name, kind * (kind != "auto"), "streamed" * options.request.stream, clip.stem]
         yield "-".join(filter(None, parts)), options
 
 
@@ -80,7 +69,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _outcomes(options: Options, selected: Collection[str]) -> dict[str, tuple[str, str]]:
-    """By gate. The empty name covers those that were not compared."""
+    """What pytest is to do with each gate, and why. The empty name covers those that were not compared."""
     options.prepare()
     from voxgate.parity.check import check  # seconds, which listing the items need not take
     from voxgate.parity.report.data import verdict_text
@@ -88,15 +77,15 @@ def _outcomes(options: Options, selected: Collection[str]) -> dict[str, tuple[st
     try:
         report = check(options, () if VERDICT in selected else selected)
     except (VoxgateError, OSError) as error:
-        return {"": (Status.FAIL, printable(f"Could not run: {error}"))}
-    verdict = (Status.PASS if report.passed else Status.FAIL, verdict_text(report))
+        return {"": ("fail", printable(f"Could not run: {error}"))}
+    verdict = ("pass" if report.passed else "fail", verdict_text(report))
     outcomes: dict[str, tuple[str, str]] = {
         result.name: (result.status, printable(f"{result.status}: {result.message}"))
         for result in report.gates
         if result.status is not Status.ABSENT
     }
     at_fault = dict.fromkeys([VERDICT, *(fault.gate for fault in report.faults)], verdict)
-    return outcomes | at_fault | {"": (Status.ABSENT, "the port did not dump it") if report.passed else verdict}
+    return outcomes | at_fault | {"": ("skip", "The port did not dump it.") if report.passed else verdict}
 
 
 def _selected(options: Options, session: pytest.Session) -> list[str]:
@@ -127,8 +116,8 @@ def test_gate(options: Options, gate: str, shared: Path, request: pytest.Fixture
         if not stored.exists():
             stored.write_text(json.dumps(_outcomes(options, _selected(options, request.session))))
     outcomes = json.loads(stored.read_text())
-    status, message = outcomes.get(gate, outcomes[""])
-    if status == Status.ABSENT and not _was_asked_for(gate, options, outcomes, request):
+    outcome, message = outcomes.get(gate, outcomes[""])
+    if outcome == "skip" and not _was_asked_for(gate, options, outcomes, request):
         pytest.skip(message)
-    if status != Status.PASS:
+    if outcome != "pass":
         pytest.fail(message, pytrace=False)

@@ -145,11 +145,9 @@ class _Sweep:
         wanted = self.replayer.exact_output(region)
         in_halves, in_pairs = (_drift(one.rows(gate.name), wanted) for one in (reader, paired))
         assert in_halves and in_pairs
-        if in_pairs.rel_l2 < policy.CLEARLY_CLOSER * in_halves.rel_l2:
-            self.replayer = replace(self.replayer, reader=paired)
-        elif in_halves.rel_l2 > policy.CLEARLY_CLOSER * in_pairs.rel_l2:
-            return
-        self._ordered.add(gate.side)
+        if (is_paired := is_in_pairs(in_halves.rel_l2, in_pairs.rel_l2)) is not None:
+            self.replayer = replace(self.replayer, reader=paired if is_paired else reader)
+            self._ordered.add(gate.side)
 
     def _conventions(self, gate: Gate) -> list[Convention]:
         reader, declared = self.replayer.reader, self.replayer.declared.conventions
@@ -204,6 +202,13 @@ class _Sweep:
                         evidence = replace(evidence, accumulated=_drift(*pair), logits=distances.agreement(*pair))
                         evidence = self._with_quantisation(evidence, ALL_LOGITS, slice(rows[n], rows[n] + 1))
                     self.gates[gate.name], self.region_of[gate.name] = evidence, region
+
+
+def is_in_pairs(error_in_halves: float, error_in_pairs: float) -> bool | None:
+    """None if these errors do not show the order of q or k."""
+    if error_in_pairs < policy.CLEARLY_CLOSER * error_in_halves:
+        return True
+    return False if error_in_halves <= policy.CLEARLY_CLOSER * error_in_pairs else None
 
 
 def is_absurd(found: Tensor, reference_output: Tensor) -> bool:

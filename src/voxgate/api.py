@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from voxgate.convert import writer
-from voxgate.convert.build import Build as Build
+from voxgate.convert.build import labelled, layout_for
 from voxgate.convert.checkpoint.opening import Checkpoint
+from voxgate.convert.options import Build as Build
 from voxgate.convert.plan import Plan
 from voxgate.convert.verify import Verification, verify_files
 from voxgate.errors import VoxgateError
@@ -52,7 +53,7 @@ def open_checkpoint(source: str | Path, build: Build | None = None, need: Need =
 
 
 def plan_for(checkpoint: Checkpoint, build: Build) -> Plan:
-    return Plan.make(build.labelled(checkpoint), build.type, build.type_for, build.layout_for(checkpoint.hp.family))
+    return Plan.make(labelled(build, checkpoint), build.type, build.type_for, layout_for(build, checkpoint.hp.family))
 
 
 def open_for_writing(source: str | Path, build: Build, files: Sequence[Build], output: str | Path | None) -> Checkpoint:

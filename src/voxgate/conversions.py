@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from voxgate import api, convert
+from voxgate.convert.build import labelled, layout_for
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.writer import write
 from voxgate.errors import VoxgateError
@@ -21,11 +22,11 @@ def open_for_converting(source: str | Path, build: api.Build, files: Sequence[ap
 
 
 def converted(checkpoint: Checkpoint, build: api.Build) -> ModelFiles:
-    checkpoint = build.labelled(checkpoint)
+    checkpoint = labelled(build, checkpoint)
     converter = cache.digest_code(Path(convert.__file__).parent)
     libraries = list(map(version, _LIBRARIES))
     identity = [source and replace(source, folder=Path()) for source in (checkpoint.source, checkpoint.base)]
-    choices = build.type.upper(), list(build.type_for), build.layout_for(checkpoint.hp.family)
+    choices = build.type.upper(), list(build.type_for), layout_for(build, checkpoint.hp.family)
     key = cache.digest(libraries, converter, checkpoint.files.digest, identity, checkpoint.card, choices)
     entry = cache.entry("gguf", key, lambda folder: write([api.plan_for(checkpoint, build)], folder))
     main = min(entry.glob("*.gguf"), key=lambda path: len(path.name))  # an mmproj's name is longer

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from voxgate.errors import VoxgateError
 from voxgate.model.family import FAMILIES
 from voxgate.model.hparams import DELAYS, SAMPLE_RATE, TOKEN_MS, Hyperparameters
+from voxgate.support.options import option
 
 # Fast speech takes about 8 tokens a second. The answer to a prompt need not follow the audio's length.
 _TOKENS_A_SECOND, _SPARE_TOKENS, _ANSWER_TOKENS = 25, 64, 2048
@@ -24,15 +25,15 @@ def language_name(code: str) -> str:
 class Request:
     """The first four fields are for 2507 models, the next three for Realtime."""
 
-    language: str | None = None
-    translate: bool = False
-    target_language: str | None = None  # implies `translate`, whose target is otherwise English
-    prompt: str | None = None
-    stream: bool = False
-    stream_chunk_ms: int = TOKEN_MS
-    delay_ms: int | None = None
-    max_tokens: int | None = None
-    device: str = "cpu"
+    language: str | None = option(None, "2507: the spoken language. By default no hint is given.", "XX")
+    translate: bool = option(False, "2507: translate the speech.")
+    target_language: str | None = option(None, "2507: translate to this language, and not to English.", "XX")
+    prompt: str | None = option(None, "2507: an instruction about the audio.", "TEXT")
+    stream: bool = option(False, "Realtime: feed the audio in small pieces.")
+    stream_chunk_ms: int = option(TOKEN_MS, "The size of those pieces.  [default: 80]", "N", bounds=(1, None))
+    delay_ms: int | None = option(None, "Realtime: 80 to 1200 in steps of 80, or 2400.", "N")
+    max_tokens: int | None = option(None, "Stop after this many tokens.", "N", bounds=(1, None))
+    device: str = option("cpu", "Where to compute.", choices=("cpu", "cuda"))
 
     @property
     def instruction(self) -> str | None:

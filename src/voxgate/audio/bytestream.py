@@ -2,7 +2,7 @@
 
 import os
 import re
-from io import FileIO
+from io import BytesIO, FileIO
 from pathlib import Path
 
 _HEAD_BYTES = 512
@@ -23,7 +23,7 @@ def _is_placeholder(size: int) -> bool:
 class ByteStream:
     """A file or a pipe. A read hands over whatever has arrived, where a buffered one would wait for more."""
 
-    def __init__(self, file: FileIO, name: str) -> None:
+    def __init__(self, file: FileIO | BytesIO, name: str) -> None:
         self._file, self.name = file, name
         self.head = b""
         while len(self.head) < _HEAD_BYTES and (more := file.read(_HEAD_BYTES - len(self.head))):

@@ -1,11 +1,12 @@
 """Open a recording. An error that it causes bears its name, and no other error does."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import FileIO
+from io import BytesIO, FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -18,6 +19,7 @@ from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.support.terminal import log
 
 STDIN = "-"
+Source = str | Path | bytes | BinaryIO  # a path, or a file's content
 _RAW_PCM = {"sample_rate": str(SAMPLE_RATE), "ch_layout": "mono"}
 # PyAV 18 raises on a tag that is not UTF-8 unless it gets this option. PyAV 19 needs no option, and refuses it.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
@@ -49,20 +51,28 @@ def _decoding(source: ByteStream, raw_pcm: bool, track: int | None, channel: int
         raise AudioError(_why_unreadable(source)) from None
 
 
+def _opened(source: Source) -> tuple[FileIO | BytesIO, str]:
+    """With its name."""
+    if not isinstance(source, str | os.PathLike):
+        content = source.read() if hasattr(source, "read") else source
+        return BytesIO(content), str(getattr(source, "name", "audio"))
+    if str(source) == STDIN:
+        return FileIO(sys.stdin.fileno(), closefd=False), "stdin"
+    try:
+        return FileIO(source), str(source)
+    except OSError as error:
+        raise VoxgateError(f"{source}: {error.strerror}") from None
+
+
 @contextmanager
 def open_audio(
-    path: str | Path, raw_pcm: bool = False, track: int | None = None, channel: int | None = None
+    path: Source, raw_pcm: bool = False, track: int | None = None, channel: int | None = None
 ) -> Iterator[Audio]:
     """Open a file, or stdin for `-`. `raw_pcm` means 16-bit little-endian mono at 16 kHz.
 
     Tracks and channels count from 1. By default the container's default track is heard, with its channels mixed.
     """
-    piped = str(path) == STDIN
-    name = "stdin" if piped else str(path)
-    try:
-        file = FileIO(sys.stdin.fileno(), closefd=False) if piped else FileIO(path)
-    except OSError as error:
-        raise VoxgateError(f"{name}: {error.strerror}") from None
+    file, name = _opened(path)
     try:
         with file, _decoding(ByteStream(file, name), raw_pcm, track, channel) as audio:
             yield audio
@@ -70,16 +80,16 @@ def open_audio(
         raise VoxgateError(f"{name}: {error}") from None
 
 
-def read_audio(path: str | Path, most_seconds: float = float("inf")) -> tuple[np.ndarray, list[str]]:
+def read_audio(path: Source, most_seconds: float = float("inf")) -> tuple[np.ndarray, list[str]]:
     """A whole recording in memory, and the warnings about it."""
     with open_audio(path) as audio:
         samples = gather(audio, most_seconds * SAMPLE_RATE, f"it is longer than the limit of {most_seconds:.0f} s")
         return samples, audio.warnings
 
 
-def load_audio(path: str | Path, most_seconds: float = float("inf")) -> np.ndarray:
+def load_audio(path: Source, most_seconds: float = float("inf")) -> np.ndarray:
     """A whole recording in memory. What was lost goes to the log."""
     samples, warnings = read_audio(path, most_seconds)
     for warning in warnings:
-        log.warning("%s: %s", path, warning)
+        log.warning("%s: %s", path if isinstance(path, str | Path) else "audio", warning)
     return samples

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from voxgate.cli.command import Command
-from voxgate.cli.options import PATH, TYPES_HELP, build_options, label_options, mmproj_option, say, source_options
+from voxgate.cli.options import PATH, options_of, say
+from voxgate.convert.options import OF_THE_SOURCE, TYPES_HELP, Build
 from voxgate.errors import VoxgateError, could_not_run
+from voxgate.parity.options import Options
 from voxgate.support.terminal import log, write
 
 if TYPE_CHECKING:
@@ -30,8 +32,7 @@ def _show_plan(plan: "Plan", output: str | None) -> None:
 @click.argument("source")
 @click.option("-o", "--output", metavar="FILE", help="A file or a folder.  [default: <Model-Name>-<TYPE>.gguf]")
 @click.option("--type", "types", multiple=True, default=["auto"], metavar="TYPE", help=f"{TYPES_HELP} Repeatable.")
-@build_options
-@label_options
+@options_of(Build, without=["type"])
 @click.option("--dry-run", is_flag=True, help="Print the plan and the exact size, and write nothing.")
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
 def convert(source: str, output: str | None, types: tuple[str, ...], dry_run: bool, force: bool, **build: Any) -> None:
@@ -40,9 +41,9 @@ def convert(source: str, output: str | None, types: tuple[str, ...], dry_run: bo
 
     if dry_run:
         for kind in types:
-            _show_plan(api.plan(source, api.Build(kind, **build)), output)
+            _show_plan(api.plan(source, Build(kind, **build)), output)
         return
-    for path in api.convert_all(source, output, api.Build(**build), force, types):
+    for path in api.convert_all(source, output, Build(**build), force, types):
         say(path)
 
 
@@ -64,9 +65,9 @@ def _show_verification(gguf: Path, source: str | None, result: "Verification") -
 
 @click.command(cls=Command)
 @click.argument("ggufs", metavar="GGUF...", type=PATH, nargs=-1, required=True)
-@mmproj_option
+@options_of(Options, ["mmproj"])
 @click.option("--source", metavar="SOURCE", help="Also compare every tensor, key and token with this checkpoint.")
-@source_options
+@options_of(Build, OF_THE_SOURCE)
 def verify(ggufs: tuple[Path, ...], mmproj: Path | None, source: str | None, **build: Any) -> int:
     """Check GGUF files against the catalog and their own digests."""
     from voxgate import api
@@ -75,7 +76,7 @@ def verify(ggufs: tuple[Path, ...], mmproj: Path | None, source: str | None, **b
 
     if not source and any(build.values()):
         raise click.UsageError("--lora and --base need --source.")
-    checkpoint = api.open_checkpoint(source, api.Build(**build)) if source else None
+    checkpoint = api.open_checkpoint(source, Build(**build)) if source else None
     status = 0
     for gguf in main_files(ggufs, mmproj):
         try:
@@ -98,7 +99,7 @@ def _show_file(found: dict[str, Any]) -> None:
 
 @click.command(cls=Command)
 @click.argument("gguf", type=PATH)
-@mmproj_option
+@options_of(Options, ["mmproj"])
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every tensor.")
 def inspect(gguf: Path, mmproj: Path | None, as_json: bool) -> None:
     """Show what a GGUF file is."""

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from voxgate.cli.command import Command
-from voxgate.cli.options import PATH, POSITIVE, inner_option, mmproj_option, request_options, say
+from voxgate.cli.options import PATH, POSITIVE, options_of, say
 from voxgate.errors import VoxgateError, could_not_run
+from voxgate.parity.options import Options
 from voxgate.request import Request
 from voxgate.support.disks import NO_ROOM
 from voxgate.support.terminal import log, one_line, printable, write
@@ -41,11 +42,10 @@ class _LiveLine:
 @click.command(cls=Command)
 @click.argument("gguf", type=PATH)
 @click.argument("audio", nargs=-1, required=True)
-@mmproj_option
-@request_options
+@options_of(Options, ["mmproj", "inner"])
+@options_of(Request)
 @click.option("--format", "form", type=click.Choice(["text", "json", "srt", "vtt"]), default="text")
 @click.option("--dump", type=PATH, metavar="DIR", help="Write every gate to this folder.")
-@inner_option
 @click.option("--raw-pcm", is_flag=True, help="The audio has no header: 16-bit little-endian, mono, 16 kHz.")
 @click.option("--track", type=POSITIVE, metavar="N", help="The audio track, from 1.  [default: the file's own]")
 @click.option("--channel", type=POSITIVE, metavar="N", help="Hear one channel, from 1.  [default: their mix]")

@@ -20,7 +20,7 @@ from voxgate.engines.engine import Transcriber
 from voxgate.errors import VoxgateError
 from voxgate.files.model_files import ModelFiles
 from voxgate.support.devices import prepare_device
-from voxgate.support.flags import flags
+from voxgate.support.options import flags
 from voxgate.support.snapshots import reading
 from voxgate.support.terminal import log, progress
 
@@ -114,8 +114,8 @@ class _Run:
 def compare(options: CompareOptions) -> Comparison:
     """Raises `VoxgateError` only if the comparison could not be made."""
     options.validate()
-    clip_set = find_clips(list(map(Path, options.audio)), options.references and Path(options.references))
-    engine = other_engine(options.engine, options.llama_lib, options.flash_attn)
+    clip_set = find_clips(list(map(Path, options.audio)), options.references)
+    engine = other_engine(options)
     layout = engine.layout if engine else None
     to_convert = [models.unrounded(options.build), *models.builds(options, layout)]
     checkpoint = open_for_converting(options.source, options.build, to_convert)

@@ -10,6 +10,7 @@ from voxgate.comparison.content import Content
 from voxgate.comparison.options import CompareOptions
 from voxgate.comparison.result import Identity
 from voxgate.conversions import converted, require_layout
+from voxgate.convert.build import labelled
 from voxgate.convert.checkpoint.opening import Checkpoint
 from voxgate.convert.verify import verify_files
 from voxgate.errors import VoxgateError, some
@@ -54,7 +55,7 @@ def builds(options: CompareOptions, layout: str | None) -> list[api.Build]:
 def candidates(
     options: CompareOptions, checkpoint: Checkpoint, source: ModelFiles, layout: str | None
 ) -> Iterator[Content]:
-    for path in main_files(list(map(Path, options.ggufs)), options.mmproj):
+    for path in main_files([Path(path) for path in options.ggufs], options.mmproj):
         with reading([path]):
             files = require_layout(ModelFiles.open(path, options.mmproj), layout)
             _require_comparable(files, source)
@@ -78,7 +79,7 @@ def mismatch(files: ModelFiles, content: Content, checkpoint: Checkpoint, source
 
 
 def source_name(checkpoint: Checkpoint, build: api.Build) -> str:
-    source = build.labelled(checkpoint).source
+    source = labelled(build, checkpoint).source
     return source.name if run_folder(source.folder) == source.folder else f"{source.name} ({source.folder.name})"
 
 

@@ -1,36 +1,37 @@
 """What to compare."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from voxgate.api import Build
-from voxgate.engines.choosing import require_engine
+from voxgate.convert.options import Build
+from voxgate.engines.options import EngineOptions
 from voxgate.errors import VoxgateError
 from voxgate.request import Request
+from voxgate.support.options import group, normalise, option
 
 
 @dataclass(frozen=True)
-class CompareOptions:
-    """Each field is the `voxgate compare` option of that name."""
-
+class CompareOptions(EngineOptions):
     source: str | Path
-    audio: Sequence[str | Path]  # files or folders
-    ggufs: Sequence[str | Path] = ()
-    types: Sequence[str] = ()  # to convert to, with `build`
-    build: Build = field(default_factory=Build)
-    mmproj: Path | None = None
-    references: Path | None = None  # by default, any that lie with the recordings
-    request: Request = field(default_factory=Request)
-    engine: str = "runtime"
-    llama_lib: Path | None = None
-    flash_attn: bool = True
-    max_wer: float | None = None
-    max_kl: float | None = None
-    scheduler: str | None = None
+    audio: Sequence[str | Path] = option((), "The recordings.", "FILE|FOLDER...")
+    ggufs: Sequence[str | Path] = option((), "The files to compare.", flag="gguf")
+    types: Sequence[str] = option((), "Convert to this type, and compare it.", "TYPE", flag="type")
+    build: Build = group(Build, without=["type"])
+    mmproj: Path | None = option(None, "Of a llama.cpp text model.  [default: the one beside it that fits]", "FILE")
+    references: Path | None = option(
+        None, "True transcripts, in CSV, TSV or JSON Lines.  [default: any that lie with the recordings]", "FILE|FOLDER"
+    )
+    request: Request = group(Request)
+    max_wer: float | None = option(None, "Fail a file past this WER against the source, as in 0.01.", "X")
+    max_kl: float | None = option(None, "Fail a file past this mean KL divergence.", "X")
+    scheduler: str | None = option(None, "Run the clips on this Dask cluster.", "ADDRESS")
+
+    def __post_init__(self) -> None:
+        normalise(self)
 
     def validate(self) -> None:
-        require_engine(self.engine, self.llama_lib, self.flash_attn)
+        super().validate()
         if not (self.ggufs or self.types):
             raise VoxgateError("There is nothing to compare. Name some GGUF files, or types, as in --type q4_k_m.")
         if not self.types and (self.build.type_for or self.build.layout or self.build.unpooled):

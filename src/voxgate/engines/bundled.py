@@ -1,45 +1,16 @@
-"""voxgate's own runtime as the port. It runs in a child, so that its memory and its crashes are not the judge's."""
+"""voxgate's own runtime as the port. One worker serves every job, since it takes seconds to start."""
 
 import atexit
-import json
-import subprocess
-import sys
 import threading
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from voxgate.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Engine, Job
+from voxgate.engines.worker import Worker, WorkerFailed
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.model.gates import ENCODED, HIDDEN, PROJECTED, PROMPT, Axis, Gate, Side
-from voxgate.support.children import Child
-from voxgate.support.terminal import log
-
-
-class _Child(Child):
-    """Serves one job after another, since it takes seconds to start. It holds no model between them."""
-
-    def __init__(self) -> None:
-        command = [sys.executable, "-P", "-m", f"{__name__}_worker"]
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        atexit.register(self.stop)
-
-    def run(self, orders: dict[str, Any]) -> None:
-        assert self.process.stdin and self.process.stdout
-        with suppress(BrokenPipeError):  # it has died, and its last words follow
-            print(json.dumps(orders), file=self.process.stdin, flush=True)
-        for reply in map(json.loads, self.process.stdout):
-            if "progress" in reply:
-                log.info("%s", reply["progress"])
-            elif reply["error"]:
-                raise VoxgateError(reply["error"])
-            else:
-                return
-        status, errors = self.wait(), self.output()
-        last = errors[-1] if errors else "If the system killed it, it ran out of memory."
-        raise VoxgateError(f"The runtime stopped with exit status {status}. {last}")
 
 
 def _blocks_up_to(gate: Gate) -> int | None:
@@ -64,14 +35,15 @@ def _extent(job: Job) -> dict[str, Any]:
 
 class BundledRuntime(Engine):
     def __init__(self) -> None:
-        self._child: _Child | None = None
+        self._child: Worker | None = None
         self._one_job = threading.RLock()
 
-    def prepare(self) -> _Child:
+    def prepare(self) -> Worker:
         """Start the child, if it is not running."""
         with self._one_job:
             if not self._child or self._child.process.poll() is not None:
-                self._child = _Child()
+                self._child = Worker(f"{__name__}_worker")
+                atexit.register(self._child.stop)
             return self._child
 
     def run(self, job: Job, folder: Path) -> Candidate:
@@ -87,12 +59,12 @@ class BundledRuntime(Engine):
         orders["mmproj"] = job.mmproj and str(job.mmproj.absolute())
         orders["gates"] = job.names_to_dump
         with self._one_job:
-            child = self.prepare()
             try:
-                child.run({**orders, "request": asdict(request), "steps": list(job.steps), **extent})
-            except BaseException:  # it may be amid the job
-                child.stop()
-                raise
+                self.prepare().run({**orders, "request": asdict(request), "steps": list(job.steps), **extent})
+            except WorkerFailed as failure:
+                raise VoxgateError(
+                    f"The runtime stopped. {failure.in_full}" if failure.crashed else str(failure)
+                ) from None
         return Candidate(Dump(folder), request, arithmetic_origin="the runtime's own", notes=tuple(notes))
 
 

@@ -1,22 +1,18 @@
-"""Runs voxgate's runtime for a check: a line of JSON in for each job, and lines of JSON out."""
+"""Runs voxgate's runtime for a check. It holds no model between jobs."""
 
-import gc
-import json
-import logging
-import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from voxgate.errors import could_not_run
+from voxgate.engines.worker import serve
 from voxgate.request import Request
 from voxgate.runtime import load
 from voxgate.runtime.decoding import alone
 from voxgate.runtime.tap import tapped
 from voxgate.runtime.transcribe import drafts_for, run_audio_side, transcribing
 from voxgate.support.process import tune
-from voxgate.support.terminal import log
 
 
 @dataclass(frozen=True)
@@ -33,15 +29,6 @@ class Orders:
     decoder_blocks: int | None = None
 
 
-def _reply(**fields: str) -> None:
-    print(json.dumps(fields), flush=True)
-
-
-class _Progress(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _reply(progress=record.getMessage())
-
-
 def run(orders: Orders) -> None:
     request, samples = orders.request, np.fromfile(orders.samples, np.float32)
     model = load(orders.gguf, request.device, orders.mmproj)
@@ -54,20 +41,10 @@ def run(orders: Orders) -> None:
             run_audio_side(model, samples, request)
 
 
-def main() -> None:
-    log.addHandler(_Progress())
-    log.setLevel(logging.INFO)
-    tune()
-    gc.freeze()
-    for given in map(json.loads, sys.stdin):
-        try:
-            run(Orders(**given | {"request": Request(**given["request"])}))
-            error = ""
-        except Exception as failure:
-            error = could_not_run(failure)
-        gc.collect()  # unmap its weights before the reference reads its own
-        _reply(error=error)
+def _run_given(given: Any) -> None:
+    run(Orders(**given | {"request": Request(**given["request"])}))
 
 
 if __name__ == "__main__":
-    main()
+    tune()
+    serve(_run_given)

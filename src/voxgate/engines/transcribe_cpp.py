@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from voxgate.engines.child import run_worker
 from voxgate.engines.engine import DECODED_TOKENS, Candidate, Job, Transcriber
+from voxgate.engines.worker import WorkerFailed, run_once
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
@@ -106,10 +106,11 @@ def _run_child(job: Job, folder: Path, environment: dict[str, str]) -> None:
         "context": _context(job),
         "run": _run_options(request),
     }
-    status, errors = run_worker(f"{__name__}_worker", orders, environment)
-    if status:
-        last = errors[-1] if errors else f"exit status {status}"
-        raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {last}")
+    try:
+        run_once(f"{__name__}_worker", orders, environment)
+    except WorkerFailed as failure:
+        reason = failure.in_full if failure.crashed else failure
+        raise VoxgateError(f"transcribe.cpp could not run {job.gguf}: {reason}") from None
 
 
 class TranscribeCpp(Transcriber):

@@ -1,12 +1,14 @@
 """Runs transcribe.cpp once, in a process of its own, since it reads its dump folder only at start-up."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transcribe_cpp as engine
+
+from voxgate.engines.worker import serve
+from voxgate.errors import VoxgateError
 
 
 def _streamed(session: Any, samples: Any, feed: int, delay: int) -> str:
@@ -26,7 +28,7 @@ def _offline(session: Any, samples: Any, orders: dict[str, Any], folder: Path) -
         return stop.partial_result.text if stop.partial_result else ""
 
 
-def main(orders: dict[str, Any]) -> None:
+def _run(orders: dict[str, Any]) -> None:
     folder, samples = Path(orders["folder"]), np.fromfile(orders["samples"], np.float32)
     session = engine.Model(orders["gguf"], backend="cpu").session(n_threads=orders["threads"], n_ctx=orders["context"])
     if orders["feed"]:
@@ -36,5 +38,12 @@ def main(orders: dict[str, Any]) -> None:
     (folder / "text.txt").write_bytes(text.encode())
 
 
+def run(orders: dict[str, Any]) -> None:
+    try:
+        _run(orders)
+    except engine.TranscribeError as error:
+        raise VoxgateError(str(error)) from None
+
+
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    serve(run)

@@ -1,16 +1,15 @@
 """Starts llama.cpp's child, and says what the judge must know of its dump."""
 
-import signal
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from voxgate.engines.child import run_worker
 from voxgate.engines.engine import CAP_SET_ASIDE, DECODED_TOKENS, Candidate, Job, Transcriber
 from voxgate.engines.llama_cpp.builds import find_build
 from voxgate.engines.llama_cpp.orders import Orders
+from voxgate.engines.worker import WorkerFailed, run_once
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
@@ -18,17 +17,6 @@ from voxgate.model.arithmetic import Arithmetic, ggml_rounding
 from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.request import Request
 from voxgate.support import cache
-
-_LINES_SHOWN = 3
-
-
-def _failure(status: int, errors: list[str]) -> str:
-    """The child prints only errors, and the first is the cause."""
-    lines = [line.strip() for line in errors]
-    shown = list(dict.fromkeys([*lines[: _LINES_SHOWN - 1], *lines[-1:]]))
-    if status < 0:
-        shown.insert(0, f"It was killed by signal {-status} ({signal.strsignal(-status)})")
-    return " ".join(line.rstrip(".") + "." for line in shown)
 
 
 class LlamaCpp(Transcriber):
@@ -65,9 +53,10 @@ class LlamaCpp(Transcriber):
             threads=torch.get_num_threads(),
             flash_attention=self._flash_attention,
         )
-        status, errors = run_worker(f"{__package__}.worker", asdict(orders), {"GGML_NO_BACKTRACE": "1"})
-        if status:
-            raise VoxgateError(f"The llama.cpp in {self._folder} could not run {job.gguf}. {_failure(status, errors)}")
+        try:
+            run_once(f"{__package__}.worker", asdict(orders), {"GGML_NO_BACKTRACE": "1"})
+        except WorkerFailed as failure:
+            raise VoxgateError(f"The llama.cpp in {self._folder} could not run {job.gguf}. {failure.in_full}") from None
         return request
 
     def run(self, job: Job, folder: Path) -> Candidate:

@@ -1,7 +1,5 @@
 """Runs llama.cpp once and dumps it, in a process of its own, since its errors abort."""
 
-import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,8 @@ from voxgate.engines.llama_cpp.library import Library
 from voxgate.engines.llama_cpp.nodes import NodeTap
 from voxgate.engines.llama_cpp.orders import Orders
 from voxgate.engines.llama_cpp.session import Session
-from voxgate.errors import VoxgateError, could_not_run
+from voxgate.engines.worker import serve
+from voxgate.errors import VoxgateError
 from voxgate.files.dumps import DumpWriter
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
 from voxgate.files.model_files import ModelFiles
@@ -135,16 +134,17 @@ def run(orders: Orders) -> None:
             choices.record(_answer(session, choices, request.max_tokens))
 
 
-def main() -> None:
-    given = json.loads(sys.argv[1])
+def _run_given(given: Any) -> None:
     try:
         run(Orders(**given | {"request": Request(**given["request"])}))
     except (AttributeError, TypeError, CDefError) as error:
         unknown = " ".join(str(error).split())
-        sys.exit(f"Its interface is not one that voxgate knows ({unknown}). The docs list the builds that it has run.")
-    except Exception as error:
-        sys.exit(str(error) if isinstance(error, OSError) else could_not_run(error))
+        raise VoxgateError(
+            f"Its interface is not one that voxgate knows ({unknown}). The docs list the builds that it has run."
+        ) from None
+    except OSError as error:  # such as a library that cannot be loaded
+        raise VoxgateError(str(error)) from None
 
 
 if __name__ == "__main__":
-    main()
+    serve(_run_given)
