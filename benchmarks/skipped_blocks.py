@@ -8,11 +8,11 @@ from unittest import mock
 
 from benchmarks.common import benchmark
 from tests import hf_port
-from tests.helpers import SHORT, checked, hf_model, model
+from tests.helpers import SHORT, VERDICT_ONLY, checked, hf_model, model
 from voxgate.audio import load_audio
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.gates import Graph
-from voxgate.parity.explain import skipped_blocks as vouching
+from voxgate.parity.explain import skipped_blocks
 from voxgate.parity.replay.executor import Executor
 from voxgate.parity.replay.trace import digest_rows
 from voxgate.request import Request
@@ -63,7 +63,7 @@ def remembering_stages():
 
 def verdict(block, arithmetic, gates, tokens, work):
     """Screening, naming and the replay of other blocks' skips can only add faults or doubts, so they are left out."""
-    request, open_blocks = Request(language="en", max_tokens=int(tokens)), vouching._open_blocks
+    request, open_blocks = Request(language="en", max_tokens=int(tokens)), skipped_blocks._open_blocks
     folder = dump_without(block, DTYPES[arithmetic], request, work) / gates
 
     # In a full dump, a block is judged from its own input whatever else is selected.
@@ -72,12 +72,8 @@ def verdict(block, arithmetic, gates, tokens, work):
     def only_this_one(*arguments):
         return open_blocks(*arguments[:-1], [stage for stage in arguments[-1] if stage.gate == block])
 
-    with (
-        mock.patch("voxgate.parity.explain.search.Search.leads", return_value=()),
-        mock.patch("voxgate.parity.explain.naming.coarser_rounding", return_value=None),
-        mock.patch.object(vouching, "_open_blocks", only_this_one),
-    ):
-        options = {"arithmetic": arithmetic, "request": request, "gate": selected, "screen": False}
+    with mock.patch.object(skipped_blocks, "_open_blocks", only_this_one):
+        options = {"arithmetic": arithmetic, "request": request, "gate": selected, **VERDICT_ONLY}
         return checked(NAME, candidate=folder, **options).verdict.value
 
 

@@ -28,6 +28,7 @@ from voxgate.support import cache
 DATA = Path(__file__).parent / "data"
 SHORT, LONG = clip_path("short"), clip_path("long")
 FAMILIES = ("2507", "2602")
+VERDICT_ONLY = {"screen": False, "naming": False}  # for a test that asks for no cause
 
 
 def model(name):
@@ -84,9 +85,14 @@ def assert_passes(report):
 
 
 def dumped(name, folder, audio=SHORT, request=None):
+    """A copy of the runtime's dump, which is made once for all tests."""
     request = request or Request(max_tokens=12 if name.endswith("2507") else None)
-    runtime.transcribe(runtime.load(gguf(name)), load_audio(audio), request, dump=folder)
-    return folder
+
+    def write(into):
+        runtime.transcribe(runtime.load(gguf(name)), load_audio(audio), request, dump=into / "dump")
+
+    made = cache.entry("tests", cache.digest("dump", name, cache.digest_content(Path(audio)), request), write)
+    return shutil.copytree(made / "dump", folder, dirs_exist_ok=True)
 
 
 def as_a_ports(folder):

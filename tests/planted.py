@@ -466,3 +466,4 @@ PLANTS = [
           patch=spelled(lambda self, n: self.piece(n).decode(errors="replace"))),
 ]
 # fmt: on
+BY_LABEL = {plant.label: plant for plant in PLANTS}

@@ -12,6 +12,7 @@ from tests.helpers import (
     SHORT,
     EditedGguf,
     accepted_by,
+    as_a_ports,
     assert_passes,
     checked,
     copy_model,
@@ -87,7 +88,7 @@ def test_a_last_norm_on_only_the_rows_that_give_logits(family, first, tmp_path):
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_the_last_positions_token(listed, tmp_path):
-    hidden = torch.tensor(Dump(dumped("2602", tmp_path)).read("dec.out_before_head")[-1])
+    hidden = torch.tensor(Dump(as_a_ports(dumped("2602", tmp_path))).read("dec.out_before_head")[-1])
     ranked = hf_model(model("2602")).lm_head(hidden).argsort(descending=True).tolist()
     tokens = Dump(tmp_path).read("tokens").astype(int).tolist()
     for last, verdict in ((ranked[0], "pass"), (next(token for token in ranked[1:] if token > 1300), "fail")):

@@ -10,6 +10,8 @@ from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
 from voxgate.request import Request
 
+MODELS = ["2507", "2602", "speaking-2507", "speaking-2602"]
+
 
 def counted(name):
     """The model, and a list that gets the number of rows in each pass of its decoder."""
@@ -22,7 +24,7 @@ def request_for(name):
     return Request(max_tokens=40 if name == "2507" else None)
 
 
-@pytest.mark.parametrize("name", ["2507", "2602"])
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("wrong", [0, 0.1, 1])
 def test_a_draft_changes_no_token_and_no_gate(name, wrong, tmp_path):
     def run(folder, draft):
@@ -49,7 +51,7 @@ def test_pads_are_drafted_only_where_they_come():
     assert passes["speaking-2602"][0] < 0.6 and passes["2602"][1] == 1
 
 
-@pytest.mark.parametrize("name", ["2507", "2602", "speaking-2602"])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_batch_gives_each_recording_its_own_transcript(name):
     (loaded, rows), request = counted(name), request_for(name)
     files = [SHORT, excerpt(1), LONG, "gone.wav", excerpt(2), excerpt(16)]

@@ -13,6 +13,7 @@ from tests import hf_port
 from tests.helpers import (
     LONG,
     SHORT,
+    VERDICT_ONLY,
     checked,
     copy_model,
     dumped,
@@ -30,7 +31,6 @@ from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.engines.engine import Job
 from voxgate.engines.transcribe_cpp import TranscribeCpp
-from voxgate.parity.explain import skipped_blocks as vouching
 from voxgate.parity.report import summary
 from voxgate.request import Request
 
@@ -50,7 +50,7 @@ def statuses(report):
 def test_later_logits_that_no_tokens_could_give(tmp_path):
     def judged(logits):
         logits.astype(np.float32).tofile(tmp_path / "dec.logits_raw.gen8.f32")
-        options = {"gguf": gguf("tiny-2507", "q8_0"), "gate": ["proj.out", "dec"], "screen": False}
+        options = {"gguf": gguf("tiny-2507", "q8_0"), "gate": ["proj.out", "dec"], **VERDICT_ONLY}
         return statuses(checked("tiny-2507", candidate=tmp_path, **options))["dec.logits_raw.gen8"]
 
     by_the_engine("tiny-2507", "q8_0", tmp_path)
@@ -88,17 +88,11 @@ def trained():
 def judged_by_its_logits(hf, folder, **options):
     gates = hf_port.generated_gates(hf, model("trained-2507"), load_audio(SHORT), max_new_tokens=9, **options)
     hf_port.save(gates, folder, hf_port.LOGITS_ONLY)
-    return checked("trained-2507", candidate=folder, arithmetic="bf16", request=Request(max_tokens=9), screen=False)
+    return checked("trained-2507", candidate=folder, arithmetic="bf16", request=Request(max_tokens=9), **VERDICT_ONLY)
 
 
-def test_a_skipped_block_under_a_wide_limit(trained, tmp_path, monkeypatch):
-    """To save minutes, only this block's skip is replayed. The others' could only add doubts."""
-    skipped, replay = "dec.block.3.out", vouching._open_blocks
-    monkeypatch.setattr(
-        vouching, "_open_blocks", lambda *args: replay(*args[:-1], [b for b in args[-1] if b.gate == skipped])
-    )
-    monkeypatch.setattr("voxgate.parity.explain.search.Search.leads", lambda *_: ())
-    monkeypatch.setattr("voxgate.parity.explain.naming.coarser_rounding", lambda *_: None)
+@pytest.mark.parametrize("skipped", ["enc.block.1.out", "dec.block.3.out"])
+def test_a_skipped_block_under_a_wide_limit(skipped, trained, tmp_path):
     with hf_port.modules_by_gate(trained)[skipped].register_forward_hook(lambda _, inputs, __: inputs[0]):
         assert not judged_by_its_logits(trained, tmp_path).passed
 

@@ -56,7 +56,7 @@ def planted_together(seed, folder):
     return family, [(plant.gate, id if id in FAULTS else None) for plant, id in zip(plants, ids, strict=True)]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_two_to_four_faults_at_once(seed, tmp_path):
     family, planted = planted_together(seed, tmp_path)
     report = checked(family, candidate=tmp_path / "dump")

@@ -64,7 +64,7 @@ def test_every_delay(delay, clip, stream):
 
 @pytest.mark.parametrize("options", [{}, ENGINE], ids=["runtime", "engine"])
 def test_trained_weights(options):
-    assert_passes(checked("trained-2507", request=Request(max_tokens=9), screen=False, **options))
+    assert_passes(checked("trained-2507", screen=bool(options), **options))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -100,14 +100,8 @@ def test_the_engine_over_two_chunks_in_f32(asked):
     assert_passes(checked("2507", LONG, request=asked, build=api.Build("f32"), screen=False, **ENGINE))
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    # In the second model no row divides by 256, so its K types fall back.
-    [
-        *(("wide-2602", kind.lower()) for kind in PRESETS),
-        *(("2507", kind) for kind in ("f16", "q4_k_m", "q5_1", "q4_0")),
-    ],
-)
+@pytest.mark.parametrize("kind", [kind.lower() for kind in PRESETS])
+@pytest.mark.parametrize("name", ["wide-2602", "2507"], ids=["rows of 256", "other rows"])
 def test_every_preset_in_the_runtime_and_the_engine(name, kind):
     report = checked(name, excerpt(1), gguf=gguf(name, kind), screen=False)
     assert_every_gate_holds_at_float32(report)

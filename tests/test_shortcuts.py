@@ -23,7 +23,7 @@ from tests.helpers import (
     model,
     relative,
 )
-from tests.planted import PLANTS, planted_dump
+from tests.planted import BY_LABEL, planted_dump
 from voxgate import api
 from voxgate.audio import load_audio
 from voxgate.engines.bundled import RUNTIME
@@ -31,23 +31,28 @@ from voxgate.errors import VoxgateError
 from voxgate.model.gates import HIDDEN, PROJECTED
 from voxgate.parity.measure import search
 from voxgate.parity.measure.port_text import Wording
-from voxgate.parity.reference import stage, weights
+from voxgate.parity.reference import weights
 from voxgate.parity.reference.model import Reference
-from voxgate.parity.reference.stage import Loaded
+from voxgate.parity.replay import loaded as loading
 from voxgate.parity.replay import savings, tree
+from voxgate.parity.replay.loaded import Loaded
 from voxgate.parity.replay.trace import Trace
 from voxgate.request import Request
 from voxgate.runtime.layers import Norm
 
+EVERY_WAY = [
+    "mel-filterbank-htk (2507)",
+    "enc-bias-dropped from q (2507)",
+    "dec-norms-swapped (2507)",
+    "ada-stale-delay (2602)",
+]
 
-@pytest.mark.parametrize(
-    ("plant", "arithmetic"),
-    list(zip(PLANTS[3::27], ["f32", "ggml"] * 3, strict=False)),
-    ids=lambda value: getattr(value, "label", value),
-)
-def test_a_planted_fault_is_judged_alike_in_every_way(plant, arithmetic):
+
+@pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
+@pytest.mark.parametrize("label", EVERY_WAY)
+def test_a_planted_fault_is_judged_alike_in_every_way(label, arithmetic):
     """`python -m tests.sensitivity --every-way` does this for all plants."""
-    outcome = sensitivity.run(plant, arithmetic, every_way=True)
+    outcome = sensitivity.run(BY_LABEL[label], arithmetic, every_way=True)
     assert len(outcome.other_ways) == 2 and not outcome.depends_on_the_way
 
 
@@ -135,7 +140,7 @@ def test_a_runtime_that_dies_is_reported_and_replaced(monkeypatch):
     child = RUNTIME.prepare()
     with monkeypatch.context() as patch:
         patch.setattr(child.process.stdin, "flush", child.process.kill, raising=False)
-        with pytest.raises(VoxgateError, match="The runtime stopped with exit status -9"):
+        with pytest.raises(VoxgateError, match=r"The runtime stopped\. It was killed by signal 9"):
             checked("2602", excerpt(1), screen=False)
     assert checked("2602", excerpt(1), screen=False).passed
 
@@ -150,7 +155,7 @@ def test_some_rows_of_a_block_equal_those_of_the_whole(family):
     case, rows = case_of(family, LONG), slice(5, None, 31)
     for block in (one for one in case.stages if one.block == 1):
         x = torch.randn(3000, block.stack.width, generator=torch.Generator().manual_seed(0))
-        loaded = case.reference.loaded(block)
+        loaded = loading.loaded(case.reference, block)
         whole, some = loaded.run([x]), loaded.run([x], rows=rows)
         assert relative(some[rows], whole[rows]) < 1e-6 and relative(some, whole) > 1e-3
 
@@ -160,7 +165,7 @@ def test_the_ways_for_large_models_decode_alike(family, monkeypatch):
     case = case_of(family, SHORT)
     audio = Trace(case)[PROJECTED]
     wanted = search.greedy(case, audio, 12)
-    for module, name in ((savings, "LARGE"), (stage, "LARGE"), (weights, "LARGE"), (tree, "_KEPT_WIDENED")):
+    for module, name in ((savings, "LARGE"), (loading, "LARGE"), (weights, "LARGE"), (tree, "_KEPT_WIDENED")):
         monkeypatch.setattr(module, name, 5000)
     monkeypatch.setattr(savings, "_TILE", 9000)
     assert search.greedy(case_of(family, SHORT), audio, 12) == wanted

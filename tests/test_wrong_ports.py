@@ -22,7 +22,7 @@ from tests.helpers import (
     rewritten,
     wav,
 )
-from tests.planted import PLANTS, after, masked, planted_dump
+from tests.planted import BY_LABEL, PLANTS, after, masked, planted_dump
 from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.parity.catalogue.listed import REPLAYED
@@ -34,7 +34,6 @@ from voxgate.parity.result import Status
 from voxgate.request import Request
 from voxgate.runtime.layers import Block, Linear
 
-BY_LABEL = {plant.label: plant for plant in PLANTS}
 QUICK = [
     *("mel-window-symmetric (2507)", "mel-chunks-padded-alone (2507)", "padding-left-missing (2602)"),
     *("feed-context-lost (2602)", "enc-gelu-tanh and in the stem (2507)", "proj-gelu-tanh (2507)"),
@@ -47,6 +46,7 @@ QUICK = [
         "last syllable doubled at flush (2602)",
     ),
     "text-split-characters (2602)",
+    *("padding-last-token-unfilled (2602)", "padding-right-miscounted (2602)"),
     *("enc-positions-16-bit (2507)", "tokens-not-argmax (2507)", "proj-pooled (2602)"),
 ]
 
@@ -258,17 +258,16 @@ def test_a_forgotten_file_is_hinted_at(tmp_path):
     assert "pass --gguf" in " ".join(summary.explanation(checked("2602", candidate=tmp_path)))
 
 
-def test_selected_gates(cli, tmp_path, monkeypatch):
-    def status(*patterns):
+def test_selected_gates(cli, tmp_path):
+    def status(*patterns, options=()):
         selection = [part for pattern in patterns for part in ("--gate", pattern)]
-        return cli("check", model("2507"), "--candidate", "dump", "--audio", SHORT, "--no-screen", *selection)
+        return cli("check", model("2507"), "--candidate", "dump", "--audio", SHORT, "--no-screen", *selection, *options)
 
     keep_gates(dumped("2507", tmp_path / "dump"), "enc.mel.in", "enc.block.0.out")
     assert [status(*patterns).status for patterns in ([], ["enc.*"], ["enc.block.0"], ["enc", "dec"])] == [1, 0, 0, 1]
     halfway = status("enc.*", "proj.out").out
     assert "FAIL at proj.out" in halfway and "did not dump them: enc.block.1.out," in halfway
     status("encoder.*").refused("matches no gate")
-    monkeypatch.setattr("voxgate.parity.explain.search.Search.leads", lambda *_: ())  # no name is asked for
     # A gate that is left out must not vouch for the one after it.
     dumped("2507", tmp_path / "dump", excerpt(1))
-    assert status("dec.logits_raw").status == 1
+    assert status("dec.logits_raw", options=["--no-naming"]).status == 1
