@@ -25,7 +25,8 @@ from voxgate.parity.report.data import verdict_text
 from voxgate.request import Request
 from voxgate.support import cache
 
-DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 SHORT, LONG = clip_path("short"), clip_path("long")
 FAMILIES = ("2507", "2602")
 VERDICT_ONLY = {"screen": False, "naming": False}  # for a test that asks for no cause

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.helpers import ROOT
 from tests.planted import PLANTS
 from voxgate.files.dumps import Dump
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_text
 from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.kit import write_kit
-
-ROOT = Path(__file__).parent.parent
 
 
 def test_every_fault_and_plant_is_listed():

@@ -16,7 +16,7 @@ import soundfile
 import soxr
 import torch
 
-from tests.helpers import SHORT, accepted_by, assert_passes, checked, dumped, faults_of, model
+from tests.helpers import DATA, SHORT, accepted_by, assert_passes, checked, dumped, faults_of, model
 from tests.planted import on_new_stream
 from voxgate import runtime
 from voxgate.audio import load_audio
@@ -27,7 +27,7 @@ from voxgate.parity.kit.voxgate_tap import Tap
 from voxgate.request import Request
 from voxgate.support.children import Child
 
-C_PORT = Path(__file__).parent / "data" / "mel_port.c"
+C_PORT = DATA / "mel_port.c"
 
 
 @pytest.mark.parametrize("compiler", ["cc -std=c99", "c++ -x c++ -std=c++11"])

@@ -8,16 +8,14 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-from tests.helpers import SHORT, copy_model, gguf, model, tensor_bytes
+from tests.helpers import ROOT, SHORT, copy_model, gguf, model, tensor_bytes
 from voxgate.files.gguf_file import GgufFile
 
 REPO, REVISION = "mistralai/Voxtral-Mini-3B-2507", "3060fe34b35ba5d44202ce9ff3c097642914f8f3"
-ROOT = Path(__file__).parent.parent
 
 
 class Hub(BaseHTTPRequestHandler):

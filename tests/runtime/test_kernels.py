@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import relative
+from tests.helpers import ROOT, relative
 from voxgate.files import ggml
 from voxgate.runtime import weights
 from voxgate.runtime.attention import attend
@@ -82,12 +81,12 @@ def test_no_two_variants_share_a_cache_file(tmp_path):
     """Also runs the narrow panels of a processor without AVX-512."""
     narrow = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     script = """if True:
-        from tests.test_kernels import test_a_matrix_of_several_tiles as multiply
+        from tests.runtime.test_kernels import test_a_matrix_of_several_tiles as multiply
         from voxgate.runtime.kernels.panels import PANEL
         assert PANEL == 16
         multiply(1024, "BF16"), multiply(1024, "F32")
     """
-    subprocess.run([sys.executable, "-c", script], env=narrow, cwd=Path(__file__).parent.parent, check=True)
+    subprocess.run([sys.executable, "-c", script], env=narrow, cwd=ROOT, check=True)
     assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 3
 
 
@@ -102,5 +101,5 @@ def widens_every_half_and_a_quantised_type():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="F16C is an extension of x86")
 def test_a_processor_without_f16c(tmp_path):
     plain = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    script = "from tests.test_kernels import widens_every_half_and_a_quantised_type as test; test()"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | plain, cwd=Path(__file__).parent.parent, check=True)
+    script = "from tests.runtime.test_kernels import widens_every_half_and_a_quantised_type as test; test()"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | plain, cwd=ROOT, check=True)

@@ -10,11 +10,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.helpers import SHORT, EditedGguf, dumped, excerpt, gguf, keep_gates, model
+from tests.helpers import ROOT, SHORT, EditedGguf, dumped, excerpt, gguf, keep_gates, model
 
 HOSTILE = "<img src=x onerror=a()> [a](b) \x1b[2J|.wav"
 OUTPUTS = ["--json", "r.json", "--junit", "r.xml", "--markdown", "r.md", "--html", "new/r.html"]
-ROOT = Path(__file__).parent.parent
 
 
 def wrong_theta(folder):
