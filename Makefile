@@ -10,7 +10,7 @@ ifeq ($(OS),Windows_NT)
 $(error voxgate runs on Linux and macOS. On Windows, install it inside WSL)
 endif
 
-.PHONY: install check check-2507 check-2602 check-streamed convert test lint unit wheel sensitivity
+.PHONY: install check check-2507 check-2602 check-streamed convert test test-slow lint unit wheel sensitivity catalogue
 
 install: $(READY)
 
@@ -55,8 +55,15 @@ wheel: $(DEV_READY)
 	$(PY) .ci/check_wheel.py
 
 # One thread a worker: two full-width workers would fight over the cores.
+PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist worksteal
 unit: $(DEV_READY)
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet -rfEs --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(DEV_READY)
+	$(PYTEST) -m slow
 
 sensitivity: $(DEV_READY)
 	$(PY) -m tests.sensitivity
+
+catalogue: $(DEV_READY)
+	$(PY) -m tests.catalogue_page
