@@ -7,21 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
+from tests import catalogue_page
 from tests.helpers import ROOT
 from tests.planted import PLANTS
 from voxgate.files.dumps import Dump
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_text
-from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.kit import write_kit
 
 
-def test_every_fault_and_plant_is_listed():
+def test_the_catalogues_page_is_that_of_the_registry():
+    assert catalogue_page.PAGE.read_text(encoding="utf-8") == catalogue_page.page(), "Run `make catalogue`."
+
+
+def test_the_sensitivity_figures_are_of_todays_plants():
     page = (ROOT / "docs" / "faults.md").read_text(encoding="utf-8")
-    rows = [row.split(" | ") for row in page.splitlines() if row.startswith("| `")]
-    listed = {id.strip("|` "): remedy for ids, remedy, *_ in rows for id in ids.split(",")}
-    assert [id for id, fault in FAULTS.items() if listed.get(id) != fault.remedy] == []
-    assert [plant.label for plant in PLANTS if f"| {plant.label} | `{plant.gate}` |" not in page] == []
+    assert f"| float32 | {len(PLANTS)} |" in page, "Run `make sensitivity`, and update docs/faults.md."
 
 
 def test_links_lead_somewhere():

@@ -44,7 +44,7 @@ def _frontend() -> Iterator[KnownFault]:
     yield _fault(MEL, "mel-edges-zero-padded", "Reflect 200 samples at each end for the centred STFT.",
                  p.arguments(torch.stft, pad_mode="constant"), family=CHUNKED, needs="sound at the first sample")
     yield _fault(MEL, "mel-maximum-per-chunk", "Take one maximum over the whole clip, then cut the mel into chunks.",
-                 p.call(torch.maximum, p.floor_by_chunk), family=CHUNKED, needs="over 30 s, with unequal loudness")
+                 p.call(torch.maximum, p.floor_by_chunk), family=CHUNKED, needs="two chunks of unequal loudness")
     yield _fault(MEL, "mel-chunks-padded-alone", "Run one STFT over the whole clip, so that windows cross the seams.",
                  p.call(torch.stft, p.stft_by_chunk), family=CHUNKED, needs="speech across 30 s")
     yield _fault(MEL, "mel-floor-from-data", "Floor the log-mel at global_log_mel_max - 8 for any audio.",

@@ -15,7 +15,7 @@ from voxgate.parity.replay import resampling as r
 
 def _fault(id: str, remedy: str, *ways: Callable[[Case], Tensor]) -> KnownFault:
     patches = (p.around(lambda case, run, _, way=way: run(way(case))) for way in ways)
-    return KnownFault(id, remedy, MEL, tuple(patches), needs="--thorough")
+    return KnownFault(id, remedy, MEL, tuple(patches), needs="the 44.1 kHz probe of --thorough")
 
 
 _FILTER = "Resample with a low-pass filter, such as soxr's: sound above 8 kHz folds down onto the speech."

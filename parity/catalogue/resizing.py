@@ -73,9 +73,9 @@ MISCOUNTED = KnownFault("padding-right-miscounted",
                         needs="another delay than the default")
 CHUNK_SURPLUS = KnownFault("padding-chunk-surplus",
                            "Pad only to the next multiple of 30 s: add no chunk of silence.", MEL,
-                           needs="in some ports, a clip of exactly 30 s, which --thorough adds")
+                           needs="a clip of exactly 30 s, in some ports. Use --thorough to test that")
 CHUNK_MISSING = KnownFault("padding-chunk-missing", "Fill the last chunk with silence; do not drop it.", MEL,
-                           needs="over 30 s")
+                           needs="a clip of over 30 s")
 STRIDED = KnownFault("stem-both-stride-2", "Only the second convolution has stride 2.", STEM,
                      (_first_convolution_strided(2), _first_convolution_strided(1)))
 POOLED = KnownFault("proj-pooled", "Stack four frames into a token; do not pool them as well.",

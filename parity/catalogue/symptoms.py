@@ -9,9 +9,9 @@ TEMPLATE = KnownFault("prompt-wrong-template",
                       "Follow the audio with [/INST] lang:xx [TRANSCRIBE], or with the instruction and [/INST].")
 ONE_SHORT = KnownFault("prompt-one-short", "The Realtime prompt is BOS and then 32 + delay pads.")
 TOKENISED = KnownFault("prompt-tokenised-differently", "Split text by tekken's pattern, then merge by rank.",
-                       needs="digits, case, double spaces")
+                       needs="digits, capitals or double spaces in the prompt")
 NOT_ARGMAX = KnownFault("tokens-not-argmax", "Decode greedily: turn off sampling and any repetition penalty.",
-                        needs="the logits of that step")
+                        needs="dumped logits for that step")
 REPEAT_GUARD = KnownFault("tokens-repeat-guard", "Do not stop at repeated tokens: speech repeats too.",
                           needs="output that repeats")
 CONTROL_IDS = KnownFault("text-control-ids", "Leave ids below 1000 out of the text.",
