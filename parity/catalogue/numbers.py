@@ -27,8 +27,8 @@ def _of_a_stack(side: Side, last_norm: str) -> Iterator[KnownFault]:
     yield fault("rope-scale", "Do not scale the RoPE positions or frequencies.")
     yield fault("position-offset", "Count RoPE positions from 0, and on from those in the cache.")
     yield fault("query-position-offset", "Rotate a position's query and key by the same angle.")
-    yield fault("window-too-narrow", "A query sees the model's `window` - 1 keys before its own.", **crossing)
-    yield fault("window-too-wide", "A query sees the model's `window` keys, its own among them.", **crossing)
+    yield fault("window-too-narrow", "Let each query see `window` keys: its own, and those just before it.", **crossing)
+    yield fault("window-too-wide", "Let each query see only `window` keys, counting its own.", **crossing)
 
 
 _FAULTS = [
@@ -107,7 +107,5 @@ def numbers(case: Case) -> list[Number]:
     if case.rules.has_delay:
         span = (0, max(_FURTHEST, delay * TOKEN_MS))
         return [*found, Number(FITTED["ada-stale-delay"], p.stale_delay, delay, span, Scale.WHOLE, (6, 30))]
-    return [
-        *found,
-        Number(FITTED["enc-positions-shifted"], shifted, 0, (-CHUNK_FRAMES / 2, CHUNK_FRAMES / 2), Scale.WHOLE),
-    ]
+    shifts = (-CHUNK_FRAMES / 2, CHUNK_FRAMES / 2)
+    return [*found, Number(FITTED["enc-positions-shifted"], shifted, 0, shifts, Scale.WHOLE)]

@@ -72,9 +72,8 @@ def _is_dumped_so(replayer: Replayer, region: Region, declared: Hypothesis, coar
     """Whether the dump itself is in those 16 bits."""
     rounding, found = coarser.arithmetic[region.gate.side], replayer.found(region)
     half = FORMATS[rounding].results
-    return (
-        half is not None and rounding is not declared.arithmetic[region.gate.side] and torch.equal(half(found), found)
-    )
+    is_undeclared = rounding is not declared.arithmetic[region.gate.side]
+    return half is not None and is_undeclared and torch.equal(half(found), found)
 
 
 def _stride(replayer: Replayer, region: Region) -> int:

@@ -29,9 +29,8 @@ def _is_other_audio(found: Tensor, clean: Tensor) -> bool:
 
 def _has_other_weights(replayer: Replayer, found: Tensor, clean: Tensor) -> bool:
     """A lookup has no arithmetic, so the right rows with slightly other values come from another table."""
-    return (
-        distance(found, clean).rel_l2 < 0.3 and nearest_ids(replayer.case, found) == replayer.ids[: len(found)].tolist()
-    )
+    is_close = distance(found, clean).rel_l2 < 0.3
+    return is_close and nearest_ids(replayer.case, found) == replayer.ids[: len(found)].tolist()
 
 
 def for_unexplained(measured: Measured, region: Region, gate: Gate) -> str:

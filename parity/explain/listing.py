@@ -66,15 +66,11 @@ class Listing:
 
     def _feeds(self, finding: Finding, gate: Gate) -> bool:
         """Whether this fault of the file bears on how the gate was recomputed."""
-        replayer, region, source = (
-            self.measured.replayer,
-            self.measured.region_of.get(gate.name),
-            self._graph[finding.gate],
-        )
+        replayer, region = self.measured.replayer, self.measured.region_of.get(gate.name)
+        source = self._graph[finding.gate]
         stages = {gate.name, gate.host, *(replayer.segment(region).hosts if region else ())}
-        is_its_stacks_setting = (
-            bool(region) and not finding.weight and source.block is not None and source.side is gate.side
-        )
+        in_its_stack = source.block is not None and source.side is gate.side
+        is_its_stacks_setting = bool(region) and in_its_stack and not finding.weight
         is_the_head = source.step is not None or (finding.gate == EMBEDDED and replayer.case.hp.family.tied_head)
         return finding.gate in stages or is_its_stacks_setting or (gate.step is not None and is_the_head)
 

@@ -6,7 +6,7 @@ signature, what is left is only noise, and the other gates of the same block sti
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 
@@ -48,7 +48,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Explanation:
-    hypothesis: Hypothesis  # under which the region holds; if it is not proved, those that came closest
+    hypothesis: Hypothesis  # under which the region holds; if it is not proved, the one that came closest
     proved: bool = True
     causes: tuple[Cause, ...] = ()  # for the forms that were not known before
 
@@ -137,13 +137,11 @@ class Explainer:
             Convention.SECOND_PASS: not self.region.gate.is_activation and decoded and arithmetic.dec != Rounding.F32,
         }
         open_ones = [one for one in possible if possible[one] and one not in hypothesis.conventions]
-        if len(open_ones) > 1 and not self._holds(
-            replace(hypothesis, conventions=hypothesis.conventions.union(open_ones))
-        ):
+        if len(open_ones) > 1 and not self._holds(hypothesis.with_conventions(*open_ones)):
             return
         for count in range(1, len(open_ones) + 1):
             for conventions in combinations(open_ones, count):
-                yield replace(hypothesis, conventions=hypothesis.conventions.union(conventions))
+                yield hypothesis.with_conventions(*conventions)
 
     def _holds(self, hypothesis: Hypothesis) -> bool:
         at = self.compare(hypothesis)

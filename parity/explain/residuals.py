@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.parity.measure import row_sizes
-from voxgate.parity.replay import Hypothesis, Region, Replayer, strided
+from voxgate.parity.replay import Form, Hypothesis, Region, Replayer, strided
 
 _AT_ONCE = 48  # replays, which bounds their memory
 _LAST_BITS = 1e-6  # of a row: two float32 computations of the same thing differ by less
@@ -19,6 +19,10 @@ class Fit:
     hypothesis: Hypothesis
     residual: float  # squared, with each row counted by its own size
     likeness: float = 0  # the cosine between what it changes and what the port does
+
+    @property
+    def newest(self) -> Form:
+        return self.hypothesis.forms[-1]
 
 
 class Residuals:

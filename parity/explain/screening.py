@@ -30,7 +30,7 @@ def _hypothesis_at(shown: Hypotheses, gate: str) -> Hypothesis:
 
 
 def screened(measured: Measured, shown: Hypotheses) -> Iterator[Region]:
-    """Those that hold, and are isolated well enough."""
+    """The regions that hold, and are isolated well enough."""
     blocks_seen = defaultdict[Side, set[str]](set)
     for region in measured.regions:
         blocks = measured.replayer.segment(region).blocks
@@ -56,10 +56,8 @@ def _samples(measured: Measured, shown: Hypotheses, wanted: list[Form]) -> list[
     """Evidence from each gate that can settle an open question."""
     replayer, samples = measured.replayer, list[GateSample]()
     for region in screened(measured, shown):
-        hypothesis, tried = (
-            _hypothesis_at(shown, region.gate.name),
-            {form for sample in samples for form in sample.tried},
-        )
+        hypothesis = _hypothesis_at(shown, region.gate.name)
+        tried = {form for sample in samples for form in sample.tried}
         forms = applicable(replayer, region, hypothesis, wanted)
         # Among inner gates, a fault shows only at its own operation.
         unsettled = (*_OPEN, Screened.NOT_EXERCISED) if region.stage.given else _OPEN
@@ -108,7 +106,7 @@ def _refitted(measured: Measured, shown: Hypotheses, samples: list[GateSample], 
     region, hypothesis = measured.region_of[clearest], _hypothesis_at(shown, clearest)
     residuals = Search(measured.replayer, region, hypothesis).residuals
     fit = fitting.plainest(residuals, fitting.descended(residuals, hypothesis.with_forms(form), hypothesis), hypothesis)
-    return fit.hypothesis.forms[-1]
+    return fit.newest
 
 
 def _unrounded(measured: Measured, shown: Hypotheses) -> Hypotheses:
@@ -119,9 +117,8 @@ def _unrounded(measured: Measured, shown: Hypotheses) -> Hypotheses:
         exact = tuple(form for form in hypothesis.forms if not form.number or form.value in form.number.usual)
         if exact != hypothesis.forms and not region.has_wrong_length:
             residuals = Search(measured.replayer, region, hypothesis).residuals
-            explained[region.gate.name] = fitting.descended(
-                residuals, hypothesis, replace(hypothesis, forms=exact)
-            ).hypothesis
+            closest = fitting.descended(residuals, hypothesis, replace(hypothesis, forms=exact))
+            explained[region.gate.name] = closest.hypothesis
     return replace(shown, by_gate=explained)
 
 

@@ -29,7 +29,7 @@ _LEAST_GAIN = 0.02  # of the squared residual, for a further form to be worth a 
 
 
 def applicable(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: Iterable[Form]) -> list[Form]:
-    """The forms that would change the region, and be a further fault under these hypothesis."""
+    """The forms that would change the region, and be a further fault under this hypothesis."""
     stages, had = replayer.segment(region).stages, {form.place for form in hypothesis.forms if not form.only}
     return [
         form
@@ -61,7 +61,7 @@ class Search:
     """Among the listed faults."""
 
     rounds = 4
-    wrong_rows = 0  # that a sample of the rows should hold, if not `sampled_rows`
+    wrong_rows = 0  # how many wrong rows a sample should hold. With 0, `sampled_rows` decides
 
     def __init__(self, replayer: Replayer, region: Region, start: Hypothesis) -> None:
         self.replayer, self.region, self._start = replayer, region, start
@@ -114,13 +114,12 @@ class Search:
         singles = sorted(self.with_each(start, self.listed_forms()), key=lambda one: one.residual)
         if not singles:
             return fit
-        self.rivals += [single.hypothesis.forms[-1] for single in singles[:RIVALS]]
+        self.rivals += [single.newest for single in singles[:RIVALS]]
         if singles[0].residual < fit.residual / 10:
             return singles[0]
         # Two gross faults do not add up, so neither need help by itself.
-        alike = [
-            one.hypothesis.forms[-1] for one in sorted(singles, key=lambda one: -one.likeness) if one.likeness > 0.2
-        ]
+        by_likeness = sorted(singles, key=lambda one: -one.likeness)
+        alike = [one.newest for one in by_likeness if one.likeness > 0.2]
         pairs = [start.with_forms(a, b) for a, b in combinations(alike[:RIVALS], 2) if a.place != b.place]
         best_pair = self.residuals.best(start, pairs)
         return best_pair if best_pair.residual < 0.8 * singles[0].residual else singles[0]

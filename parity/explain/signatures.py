@@ -129,7 +129,7 @@ def replays(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: S
 
 
 def sample(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: Sequence[Form]) -> GateSample:
-    """What is left of the region under these hypothesis, beside the signature of each further form."""
+    """What is left of the region under this hypothesis, beside the signature of each further form."""
     return GateSample(region.gate.name, replays(replayer, region, hypothesis, forms))
 
 

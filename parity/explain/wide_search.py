@@ -95,7 +95,7 @@ class WideSearch(Search):
         yield from self._of_weights(start)
         # A wrong RoPE has many false minima.
         for fit in sorted(near_misses, key=lambda fit: fit.residual)[:_NEAR_MISSES]:
-            number = fit.hypothesis.forms[-1].number
+            number = fit.newest.number
             if number and number.span and fit.residual < 0.9 * self.best([start]).residual:
                 yield self._fit(start, number, effort=5)
 
@@ -106,7 +106,7 @@ class WideSearch(Search):
         first, second = self.residuals.vectors([one.hypothesis, other.hypothesis])
         if first is None or second is None:
             return False
-        is_fitted = any(fit.hypothesis.forms[-1].number for fit in (one, other))
+        is_fitted = any(fit.newest.number for fit in (one, other))
         return energy(first - second) <= self.residuals.floor + is_fitted * other.residual / 1000
 
     def _one_step_on(self, fit: Fit) -> Fit:
@@ -120,11 +120,9 @@ class WideSearch(Search):
         same = [single for single in singles if single in ranked and self._are_the_same(single, ranked[0])]
         if not same:
             return fit
-        chosen = same[0].hypothesis.forms[-1]
-        rivals = [
-            single for single in ranked if single not in same or single.hypothesis.forms[-1].fault is chosen.fault
-        ]
-        self.rivals += [single.hypothesis.forms[-1] for single in rivals]
+        chosen = same[0].newest
+        rivals = [single for single in ranked if single not in same or single.newest.fault is chosen.fault]
+        self.rivals += [single.newest for single in rivals]
         return same[0]
 
     def _refitted(self, fit: Fit, known: Hypothesis) -> Fit:

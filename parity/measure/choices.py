@@ -42,7 +42,7 @@ def near_tie_margins(clean: Tensor, imitations: Sequence[Tensor], best: Tensor) 
 
 
 def token_choices(case: Case, hypothesis: Hypothesis, hidden: Sequence[Tensor], tokens: Sequence[int]) -> list[Choice]:
-    """`hidden` is the head's input in each of the hypothesis variations, or only in the exact one."""
+    """`hidden` is the head's input in each of the hypothesis's variations, or only in the exact one."""
     choices = []
     for start in range(0, len(tokens), _STEPS_AT_ONCE):
         part = list(tokens[start : start + _STEPS_AT_ONCE])

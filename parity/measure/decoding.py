@@ -47,7 +47,7 @@ def own_prompt(case: Case, reader: Reader, audio_rows: int, judged: bool) -> lis
 def stepwise(hypothesis: Hypothesis, case: Case) -> Hypothesis:
     """Whatever pass its gates are from, a Realtime port chooses its tokens one position at a time."""
     in_f16 = case.rules.token_for_each_audio_row and FORMATS[hypothesis.arithmetic.dec].like_ggml and not case.streamed
-    return hypothesis.with_convention(Convention.SHORT_BATCHES) if in_f16 else hypothesis
+    return hypothesis.with_conventions(Convention.SHORT_BATCHES) if in_f16 else hypothesis
 
 
 def choices_when_decoding(

@@ -110,8 +110,5 @@ def measure_activation(
 def compare_logits(replayer: Replayer, region: Region, reference_output: Tensor) -> Comparison:
     found = replayer.found(region)
     all_agree = all(agrees(distance(*pair)) for pair in zip(found.split(1), reference_output.split(1), strict=True))
-    if all_agree and (
-        at := _with_the_trace(replayer, region, found, reference_output, distance(found, reference_output))
-    ):
-        return at
-    return _isolated(replayer, region, found, reference_output)
+    at = all_agree and _with_the_trace(replayer, region, found, reference_output, distance(found, reference_output))
+    return at or _isolated(replayer, region, found, reference_output)

@@ -117,10 +117,8 @@ def likeliest_path(
                 ranked, order = total.flatten().topk(branches + 1, largest=False)
                 dropped, order = min(dropped, float(ranked[-1])), order[:-1][ranked[:-1].isfinite()]
                 parents, ids, margin = order // logits.shape[1], order % logits.shape[1], behind.flatten()[order]
-            paths, margins = (
-                torch.cat([paths[parents], ids[:, None]], 1),
-                torch.cat([margins[parents], margin[:, None]], 1),
-            )
+            paths = torch.cat([paths[parents], ids[:, None]], 1)
+            margins = torch.cat([margins[parents], margin[:, None]], 1)
             if step < max(dumped):
                 logits = tree.grow(parents.tolist(), ids.tolist())
                 advance(1)

@@ -24,9 +24,8 @@ class Tolerances:
         self._outer = Graph(hp, rules_for(hp).can_stream).names
         self._bounds: list[tuple[str, str, float]] = []
         for pattern in (key for key in file.values if not key.startswith("_")):
-            if step_of(pattern) is None and not any(
-                fnmatchcase(gate, pattern) for gate in (*self._outer, *self._inner)
-            ):
+            matches = any(fnmatchcase(gate, pattern) for gate in (*self._outer, *self._inner))
+            if step_of(pattern) is None and not matches:
                 raise VoxgateError(f"{path} names {pattern}, which is no gate of this model. Correct or remove it.")
             entry = file.section(pattern)
             for key, bound in entry.values.items():

@@ -25,8 +25,8 @@ class Hypothesis:
     def without(self, form: Form) -> "Hypothesis":
         return replace(self, forms=tuple(other for other in self.forms if other != form))
 
-    def with_convention(self, convention: Convention) -> "Hypothesis":
-        return replace(self, conventions=self.conventions | {convention})
+    def with_conventions(self, *conventions: Convention) -> "Hypothesis":
+        return replace(self, conventions=self.conventions.union(conventions))
 
     @property
     def exact(self) -> Variation:

@@ -16,16 +16,7 @@ from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay import resampling
 from voxgate.parity.replay.ggml_imitation import INPUT_ROUNDING, attention_summed_in_f16, product_in_f16_lanes
 from voxgate.parity.replay.patch import Patch
-from voxgate.parity.replay.rounding import (
-    FORMATS,
-    NumberFormat,
-    Rounder,
-    Seed,
-    dithered,
-    factors,
-    to_f16,
-    to_f32,
-)
+from voxgate.parity.replay.rounding import FORMATS, NumberFormat, Rounder, Seed, dithered, factors, to_f16, to_f32
 from voxgate.parity.result import Convention
 
 
@@ -55,17 +46,9 @@ def _rounded_results(rounder: Rounder, seed: Seed) -> Patch:
     def multiply(_: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         return operate(original, dithered(seed, rounder, x), rounder(weight), *rest)
 
-    others = (
-        F.scaled_dot_product_attention,
-        F.layer_norm,
-        F.gelu,
-        F.silu,
-        F.embedding,
-        Tensor.add,
-        Tensor.mul,
-        Tensor.masked_scatter,
-    )
-    return Patch(calls=dict.fromkeys(others, operate), product=multiply)
+    layers = F.scaled_dot_product_attention, F.layer_norm, F.gelu, F.silu, F.embedding
+    elementwise = Tensor.add, Tensor.mul, Tensor.masked_scatter
+    return Patch(calls=dict.fromkeys((*layers, *elementwise), operate), product=multiply)
 
 
 def _direct_dft(seed: Seed, stft: Any, samples: Tensor, size: int, *args: Any, **kwargs: Any) -> Tensor:

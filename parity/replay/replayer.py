@@ -51,9 +51,8 @@ class Replayer:
         return replace(self, port_gates={**self.port_gates, name: region}, drifted=drifted, history=history)
 
     def with_only(self, names: Sequence[str]) -> "Replayer":
-        return replace(
-            self, port_gates={name: at for name, at in self.port_gates.items() if name in names}, _carried={}
-        )
+        kept = {name: region for name, region in self.port_gates.items() if name in names}
+        return replace(self, port_gates=kept, _carried={})
 
     def decoding(self, tokens: Sequence[int]) -> "Replayer":
         """The decoder on these tokens, with no help from the port's decoder gates."""

@@ -51,10 +51,8 @@ class Tree:
         if mask is None:
             self.seen[stage.gate] = keys, values
             return attention(*qkv, **kwargs)
-        self.seen[stage.gate] = (
-            torch.cat([self.seen[stage.gate][0], keys], 2),
-            torch.cat([self.seen[stage.gate][1], values], 2),
-        )
+        earlier_keys, earlier_values = self.seen[stage.gate]
+        self.seen[stage.gate] = torch.cat([earlier_keys, keys], 2), torch.cat([earlier_values, values], 2)
         return attention(qkv[0], *self.seen[stage.gate], attn_mask=mask, scale=kwargs["scale"], enable_gqa=True)
 
     def _run(self, ids: Tensor, audio: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Tensor:

@@ -22,11 +22,8 @@ def first_difference(found: Sequence[object], wanted: Sequence[object]) -> int:
 def with_causes(gate: Evidence, causes: Sequence[KnownFault]) -> Evidence:
     """For a gate of ids or text, which these faults, if there are any, explain whole."""
     faults = tuple(Fault(gate.name, gate.message, (one.id,), one.remedy, gate.first_row) for one in causes)
-    return (
-        replace(gate, faults=faults, replayed=replace(gate, within_limits=True))
-        if causes
-        else gate.with_unnamed_fault()
-    )
+    explained = replace(gate, faults=faults, replayed=replace(gate, within_limits=True))
+    return explained if causes else gate.with_unnamed_fault()
 
 
 def _causes(case: Case, found: list[int], wanted: list[int]) -> list[KnownFault]:

@@ -127,7 +127,7 @@ class TokenJudge:
         if known.arithmetic.dec is not Rounding.F32 and not self._dumped_the_choosing_pass(known):
             other = stepwise(known, self.replayer.case)
             if self.replayer.has_decoder_gates:
-                other = other.with_convention(Convention.SECOND_PASS)
+                other = other.with_conventions(Convention.SECOND_PASS)
             if other != known:
                 yield self._view(other, choices_when_decoding(self.replayer, other, self._with_eos))
         if Convention.SECOND_PASS in known.conventions and known.arithmetic.enc is not Rounding.F32:
