@@ -6,10 +6,12 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests import catalogue_page
 from tests.helpers import ROOT
 from tests.planted import PLANTS
+from voxgate import api
 from voxgate.files.dumps import Dump
 from voxgate.fixtures.build import build
 from voxgate.fixtures.probes import clip_text
@@ -46,24 +48,28 @@ def test_the_c_example_writes_its_gates(tmp_path):
     assert np.array_equal(Dump(tmp_path / "dump").read("enc.block.0.out"), np.arange(6).reshape(2, 3))
 
 
-def test_the_comparing_example_runs_as_written(tmp_path, monkeypatch, capsys):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text(encoding="utf-8"), re.DOTALL
-    )
+def run_examples(page, capsys):
+    """The lines that a page's Python prints."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    for name in re.findall(r"`((?:api|voxgate)\.[\w.]+)`", text):
+        assert pkgutil.resolve_name(name if name.startswith("voxgate") else f"voxgate.{name}")
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, {})
+    return capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize(("page", "start"), [("comparing.md", "speaking-2507-Q4_0.gguf "), ("checking.md", "pass")])
+def test_an_example_runs_as_written(page, start, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     build("clips", Path("clips"))
-    exec(code, {})
-    assert capsys.readouterr().out.startswith("speaking-2507-Q4_0.gguf ")
+    (line,) = run_examples(page, capsys)
+    assert line.startswith(start)
 
 
-def test_the_library_example_runs_as_written(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs" / "running.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+def test_the_library_examples_run_as_written(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     build("clips", Path("audio"))
-    exec(code, {})
-    short, long, word = capsys.readouterr().out.splitlines()
-    assert (short, long) == (clip_text("short"), clip_text("long"))
+    api.convert("speaking-2602", "live.gguf")
+    *texts, word = run_examples("running.md", capsys)
+    assert texts == [clip_text(name) for name in ("short", "short", "long")]
     assert word.startswith("Word(text=")
-    for name in re.findall(r"`((?:api|voxgate)\.[\w.]+)`", page):
-        assert pkgutil.resolve_name(name if name.startswith("voxgate") else f"voxgate.{name}")
