@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -139,7 +140,7 @@ def ends_soon(pid):
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL], ids=lambda number: number.name)
 def test_the_port_and_its_children_end_with_the_check(number, tmp_path):
     os.mkfifo(tmp_path / "pid")
-    port = shlex.join(["sh", "-c", "sleep 600 & echo $! > pid; wait", "{audio}", "{dump}"])
+    port = shlex.join(["sh", "-c", "sleep 600 & sleep 1; echo $! > pid; wait", "{audio}", "{dump}"])
     command = [sys.executable, "-m", "voxgate", "check", model("2507"), "--audio", SHORT, "--run", port]
     with subprocess.Popen(
         command,
@@ -153,6 +154,25 @@ def test_the_port_and_its_children_end_with_the_check(number, tmp_path):
         check.send_signal(number)
     assert ends_soon(pid)
     assert number == signal.SIGKILL or not list(tmp_path.glob("voxgate-*"))
+
+
+def test_a_signal_while_the_port_starts_ends_it_too(monkeypatch):
+    started, start = [], subprocess.Popen
+
+    def interrupted(command, **options):
+        process = start(command, **options)
+        if command[0] == "sleep":
+            started.append(process)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            time.sleep(0.2)
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(1))
+    with pytest.raises(SystemExit):
+        Child(["sleep", "60"])
+    signal.signal(signal.SIGUSR1, before)
+    assert started[0].wait(10) == -signal.SIGKILL
 
 
 def test_a_ports_output_takes_no_room():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 # The guard reads a process group's id, and then waits for the end of its input. That comes however voxgate ends.
@@ -47,18 +48,24 @@ class Child:
             start_new_session=True,
             bufsize=0,
         )
-        assert self._guard.stdin
         reader, writer = os.pipe()
         self._excerpt = _Excerpt(open(reader, "rb", buffering=0))  # noqa: SIM115
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": writer, "stderr": writer}
         try:
-            self.process = subprocess.Popen(command, start_new_session=True, **streams | options)
-            self._guard.stdin.write(b"%d\n" % self.process.pid)
+            with ThreadPoolExecutor(1) as aside:  # signals interrupt only the main thread
+                self.process = aside.submit(self._start, command, streams | options).result()
         except BaseException:
             self._guard.communicate()
             raise
         finally:
             os.close(writer)
+
+    def _start(self, command: Sequence[str], options: dict[str, Any]) -> "subprocess.Popen[Any]":
+        """Nothing may come between starting the program and telling the guard."""
+        assert self._guard.stdin
+        process = subprocess.Popen(command, start_new_session=True, **options)
+        self._guard.stdin.write(b"%d\n" % process.pid)
+        return process
 
     def stop(self) -> None:
         if self._guard.returncode is None:
