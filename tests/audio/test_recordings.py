@@ -102,7 +102,8 @@ def test_files_without_a_byte_are_named_and_the_rest_go_on(cli):
         Path(name).touch()
     result = cli("transcribe", gguf("speaking-2507"), *names, SHORT)
     assert (result.status, result.out) == (2, f"{SHORT}: {clip_text('short')}\n")
-    assert result.err.splitlines()[:3] == [f"Error: {name}: the file is empty" for name in names]
+    errors = [line for line in result.err.splitlines() if line.startswith("Error: ")]
+    assert errors[:3] == [f"Error: {name}: the file is empty" for name in names]
 
 
 def test_no_failure_stops_a_batch(cli, monkeypatch):

@@ -94,7 +94,7 @@ def test_a_gate_inherits_only_from_its_ancestors(tmp_path):
     rewritten("enc.mel.in", lambda mel: mel[:, :785] * np.where(np.arange(785) < 263, 1, 1.1))(tmp_path)
     prompt, mel, *_ = checked("2602", candidate=tmp_path).faults
     assert (prompt.gate, mel.gate, mel.first_row, mel.cause) == ("prompt.ids", "enc.mel.in", 263, None)
-    assert mel.message == "Has 785 of 792 frames, wrong from frame 263."
+    assert mel.message == "It has 785 of 792 frames, wrong from frame 263."
 
 
 def test_an_absurd_input_blames_nothing_after_it(tmp_path):
@@ -108,7 +108,7 @@ def test_an_absurd_input_blames_nothing_after_it(tmp_path):
 def test_the_stages_after_a_wrong_length_are_judged_on_that_length(tmp_path):
     report = checked("2602", candidate=planted_dump("2602", tmp_path, unfilled, skewing("dec.block.1.ffn")))
     assert faults_of(report) == [("enc.mel.in", "padding-last-token-unfilled"), ("dec.block.1.out", None)]
-    assert report.faults[0].message == "Has 786 of 792 frames, and all 786 agree."
+    assert report.faults[0].message == "It has 786 of 792 frames, and all 786 agree."
 
 
 def test_a_mel_one_token_short_is_a_fault_if_a_token_is_lost(tmp_path):

@@ -30,7 +30,7 @@ from voxgate.engines.bundled import RUNTIME
 from voxgate.errors import VoxgateError
 from voxgate.model.gates import HIDDEN, PROJECTED
 from voxgate.parity.measure import search
-from voxgate.parity.measure.port_text import Wording
+from voxgate.parity.measure.port_text import PortText
 from voxgate.parity.reference import weights
 from voxgate.parity.reference.model import Reference
 from voxgate.parity.replay import loaded as loading
@@ -184,9 +184,9 @@ def test_a_text_is_followed_in_few_passes_and_as_a_whole_pass_would(stages_run):
     case = case_of("speaking-2507", LONG)
     trace, prompter = Trace(case), case.reference.prompter
     tokens = search.greedy(case, trace[PROJECTED], 200)
-    wording = Wording(prompter, prompter.text(tokens).strip(), False, (), eos_must_end=True)
-    for draft in (wording.usual_tokens_after, lambda *given: [*wording.usual_tokens_after(*given)[:3], 1000, 1001]):
-        guessing = mock.Mock(wraps=wording, most_tokens=wording.most_tokens, usual_tokens_after=draft)
+    port_text = PortText(prompter, prompter.text(tokens).strip(), False, (), eos_must_end=True)
+    for draft in (port_text.usual_tokens_after, lambda *given: [*port_text.usual_tokens_after(*given)[:3], 1000, 1001]):
+        guessing = mock.Mock(wraps=port_text, most_tokens=port_text.most_tokens, usual_tokens_after=draft)
         stages_run.clear()
         spelling = search.spelling_path(case, trace[PROJECTED], guessing, {}, math.inf, 1)
         assert spelling.tokens == tokens and stages_run.count(("logits", False)) < len(tokens) / 2

@@ -74,7 +74,7 @@ def test_tokens_that_begin_with_the_prompt(family, tmp_path):
     prompt = Dump(dumped(family, tmp_path)).read("prompt.ids")
     rewritten("tokens", lambda ids: np.concatenate([prompt, ids]))(tmp_path)
     (fault,) = judged(family, tmp_path, request=Request(max_tokens=12 if family == "2507" else None)).faults
-    assert (fault.gate, fault.message) == ("tokens", "Begins with the prompt. Dump only the generated ids.")
+    assert (fault.gate, fault.message) == ("tokens", "It begins with the prompt. Dump only the generated ids.")
 
 
 def test_a_stream_that_dies_in_a_pause_is_no_repeat_guard(tmp_path):
