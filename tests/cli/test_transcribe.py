@@ -80,6 +80,7 @@ def test_channels_mix_to_their_mean(channels, tmp_path):
     np.testing.assert_allclose(load_audio(wav(tmp_path / "one side.wav", spread)), speech / channels, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_pipe_is_transcribed_while_it_is_still_open(raw):
     whole = LONG.read_bytes()

@@ -77,6 +77,7 @@ def light_lora():
     return cache.entry("tests", "light-lora", train) / "my-lora"
 
 
+@pytest.mark.slow
 def test_a_fine_tune_that_q4_0_undoes(light_lora, cli):
     reports = "--json", "r.json", "--markdown", "r.md", "--html", "r.html"
     result = cli("compare", light_lora, "--type", "f32", "--type", "q4_0", "--audio", SHORT, "--max-wer", 0, *reports)
@@ -257,6 +258,7 @@ def results_kept():
     return sum(bool(seal.stat().st_size) for seal in (cache.root() / "clips").glob("*/.voxgate-entry"))
 
 
+@pytest.mark.slow
 def test_a_killed_run_redoes_only_the_unfinished_clips(whole_run, tmp_path, monkeypatch):
     options, report = whole_run
     monkeypatch.setenv("VOXGATE_CACHE", str(tmp_path))
@@ -274,6 +276,7 @@ def test_a_killed_run_redoes_only_the_unfinished_clips(whole_run, tmp_path, monk
     assert len(heard) == 36 - kept > 0
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_report_though_a_worker_is_killed(whole_run, tmp_path, monkeypatch):
     from distributed import LocalCluster
 
@@ -414,6 +417,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.slow
 def test_a_cluster_says_that_it_waits_and_leaves_out_only_the_task_that_kills(cluster, monkeypatch):
     said = []
     monkeypatch.setattr(running.log, "warning", lambda text, *_: said.append(text) or cluster.scale(1))

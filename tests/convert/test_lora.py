@@ -64,6 +64,7 @@ def test_names_from_transformers_4_and_a_native_base_give_the_same_tensors(tmp_p
     assert tensor_bytes(api.convert(native, tmp_path / "old.gguf", api.Build(lora=str(folder)))) == wanted
 
 
+@pytest.mark.slow
 def test_the_reference_catches_a_converter_that_merges_wrongly(tmp_path, monkeypatch):
     adapter("plain", tmp_path / "adapter")
     right = lora._setting_for

@@ -97,6 +97,7 @@ def test_keys_and_types_are_those_of_the_engines_own_files(name, tmp_path):
         assert ["x".join(map(str, infos[0].shape)), *(info.type.name for info in infos)] == [shape, *types], tensor
 
 
+@pytest.mark.slow
 def test_file_sizes_are_those_of_the_engines_own_files(tmp_path):
     checkpoint = hollow_checkpoint(MINI, tmp_path / MINI)
     sizes = {"bf16": 9.37, "q8_0": 5.00, "q6_k": 3.87, "q5_k_m": 3.46, "q4_k_m": 2.98}

@@ -175,6 +175,7 @@ def with_junk(content, data):
     return json.dumps(content).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "file"),
     [
@@ -194,6 +195,7 @@ def test_damaged_settings(family, file, tmp_path, data):
     refused_or_accepted(lambda: api.plan(folder).size)
 
 
+@pytest.mark.slow
 @in_one_folder
 @given(data=st.data())
 def test_damaged_safetensors_header(tmp_path, data):
@@ -211,6 +213,7 @@ def test_damaged_safetensors_header(tmp_path, data):
     refused_or_accepted(lambda: api.convert(folder, tmp_path / "out.gguf", force=True))
 
 
+@pytest.mark.slow
 @settings(in_one_folder, max_examples=120)
 @given(data=st.data())
 def test_damaged_gguf(tmp_path, data):

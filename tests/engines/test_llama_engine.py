@@ -25,6 +25,8 @@ from voxgate.fixtures.probes import clip_text
 from voxgate.parity.result import Status
 from voxgate.request import Request
 
+pytestmark = pytest.mark.slow
+
 ON_PATH = shutil.which("llama-mtmd-cli")
 PREFIX = os.environ.get("LLAMA_CPP") or (ON_PATH and Path(ON_PATH).resolve().parents[1])
 needs_llama = pytest.mark.skipif(not PREFIX, reason="needs llama.cpp: put it on PATH, or set LLAMA_CPP to its prefix")

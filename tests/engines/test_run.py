@@ -137,6 +137,7 @@ def ends_soon(pid):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL], ids=lambda number: number.name)
 def test_the_port_and_its_children_end_with_the_check(number, tmp_path):
     os.mkfifo(tmp_path / "pid")

@@ -47,6 +47,7 @@ def statuses(report):
     return {gate.name: gate.status for gate in report.gates}
 
 
+@pytest.mark.slow
 def test_later_logits_that_no_tokens_could_give(tmp_path):
     def judged(logits):
         logits.astype(np.float32).tofile(tmp_path / "dec.logits_raw.gen8.f32")
@@ -91,12 +92,14 @@ def judged_by_its_logits(hf, folder, **options):
     return checked("trained-2507", candidate=folder, arithmetic="bf16", request=Request(max_tokens=9), **VERDICT_ONLY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skipped", ["enc.block.1.out", "dec.block.3.out"])
 def test_a_skipped_block_under_a_wide_limit(skipped, trained, tmp_path):
     with hf_port.modules_by_gate(trained)[skipped].register_forward_hook(lambda _, inputs, __: inputs[0]):
         assert not judged_by_its_logits(trained, tmp_path).passed
 
 
+@pytest.mark.slow
 def test_a_port_that_always_takes_its_fifth_best_token(trained, tmp_path):
     class FifthBest(transformers.LogitsProcessor):
         def __call__(self, _, scores):

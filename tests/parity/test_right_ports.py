@@ -39,6 +39,7 @@ def assert_every_gate_holds_at_float32(report):
     assert max(gate.row_limit for gate in measured) <= 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "clip"), [("tiny-2507", SHORT), ("tiny-2602", LONG)])
 def test_the_runtime_at_the_real_depth(name, clip):
     report = checked(name, clip)
@@ -53,6 +54,7 @@ def test_every_2507_mode(asked):
     assert_every_gate_holds_at_float32(checked("2507", LONG, request=asked, screen=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [80, 480, 2400])
 @pytest.mark.parametrize(("clip", "stream"), [(SHORT, False), (LONG, False), (LONG, True)])
 def test_every_delay(delay, clip, stream):
@@ -62,6 +64,7 @@ def test_every_delay(delay, clip, stream):
     assert any("Not exercised: no " in note for note in report.notes) == (clip == SHORT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, ENGINE], ids=["runtime", "engine"])
 def test_trained_weights(options):
     assert_passes(checked("trained-2507", screen=bool(options), **options))
@@ -85,6 +88,7 @@ def test_odd_audio(family, samples, tmp_path):
     assert_passes(checked(family, wav(tmp_path / "odd.wav", samples)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stream"), [("tiny-2507", False), ("tiny-2602", False), ("tiny-2602", True)])
 def test_the_engine_at_the_real_depth(name, stream):
     report = checked(name, request=Request(stream=stream), **ENGINE)
@@ -94,12 +98,14 @@ def test_the_engine_at_the_real_depth(name, stream):
     assert f"{'stream' if stream else 'dec'}.logits_raw.gen8" in compared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", [Request(language="fr"), Request(translate=True), Request(prompt="Who  speaks?")])
 def test_the_engine_over_two_chunks_in_f32(asked):
     """Only its F16 sums in a decoding step are left to round, and they are what the imitation must foresee."""
     assert_passes(checked("2507", LONG, request=asked, build=api.Build("f32"), screen=False, **ENGINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind.lower() for kind in PRESETS])
 @pytest.mark.parametrize("name", ["wide-2602", "2507"], ids=["rows of 256", "other rows"])
 def test_every_preset_in_the_runtime_and_the_engine(name, kind):
@@ -125,6 +131,7 @@ def test_a_folder_that_the_engine_dumped_needs_no_options(stream, tmp_path):
     assert report.arithmetic == "ggml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize(("dtype", "arithmetic"), hf_port.ARITHMETICS.items())

@@ -51,7 +51,7 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
+@pytest.mark.parametrize("arithmetic", ["f32", pytest.param("ggml", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("label", QUICK)
 def test_planted_faults(label, arithmetic):
     outcome = sensitivity.run(BY_LABEL[label], arithmetic)
@@ -112,6 +112,7 @@ def test_a_runtime_fault_still_fails_on_four_bits():
     assert outcome.located and outcome.named
 
 
+@pytest.mark.slow
 def test_the_engine_ignores_the_decoder_window_offline_only():
     report = checked("2602", LONG, engine="transcribe-cpp")
     (fault,) = report.faults
@@ -132,6 +133,7 @@ WRONG_FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["runtime", "transcribe-cpp"])
 @pytest.mark.parametrize("cause", WRONG_FILES)
 def test_a_wrong_file_is_blamed_and_not_the_port(cause, engine, tmp_path):
@@ -234,6 +236,7 @@ def test_a_wrong_step_fails_without_ids(tmp_path):
     assert checked("2507", candidate=tmp_path).first_failure == "dec.logits_raw.gen8"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
 @pytest.mark.parametrize("name", ["speaking-2507", "speaking-2602"])
 def test_text_is_judged_without_ids(name, arithmetic, tmp_path):

@@ -21,6 +21,7 @@ from voxgate.runtime.kernels.formats import UNPACK, widen_with_torch
 WITH_KERNELS = {name: ggml.TYPES[name] for name in (*ggml.FLOATS, *UNPACK)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WITH_KERNELS.values(), ids=WITH_KERNELS)
 @settings(max_examples=30)
 @given(
@@ -77,6 +78,7 @@ def test_unmasked_attention(heads, time, size, spread):
     assert relative(attend(q, k, v, None), wanted) < 1e-6 * max(spread, 1)
 
 
+@pytest.mark.slow
 def test_no_two_variants_share_a_cache_file(tmp_path):
     """Also runs the narrow panels of a processor without AVX-512."""
     narrow = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
@@ -98,6 +100,7 @@ def widens_every_half_and_a_quantised_type():
     test_kernels.hypothesis.inner_test(ggml.TYPES["Q4_K"], rows=7, blocks=2, tokens=3, seed=0, spread=1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="F16C is an extension of x86")
 def test_a_processor_without_f16c(tmp_path):
     plain = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -21,6 +21,7 @@ from voxgate.request import Request
 from voxgate.runtime.tap import tapped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [80, 480, 2400])
 @pytest.mark.parametrize(("name", "clip"), [("tiny-2602", SHORT), ("2602", LONG)])
 def test_tokens_equal_those_of_generate(name, clip, delay):

@@ -45,6 +45,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_run_that_follows_a_kill_succeeds(command, tmp_path):
     context = multiprocessing.get_context("forkserver")

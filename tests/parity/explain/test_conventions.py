@@ -138,6 +138,7 @@ def test_stopping_where_there_is_no_eos_is_no_convention(tmp_path):
     assert not checked("speaking-2602", candidate=tmp_path, screen=False).passed
 
 
+@pytest.mark.slow
 def test_logits_from_the_cached_pass_and_blocks_from_a_second(tmp_path):
     source, samples = model("tiny-2602"), load_audio(SHORT)
     hf = hf_model(source, "bfloat16")
@@ -227,6 +228,7 @@ COARSER = {
 # fmt: on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", COARSER)
 def test_coarser_rounding_is_named_with_an_option_that_passes(case, tmp_path):
     name, patches, declared, gate, true = COARSER[case]

@@ -56,6 +56,7 @@ def planted_together(seed, folder):
     return family, [(plant.gate, id if id in FAULTS else None) for plant, id in zip(plants, ids, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_two_to_four_faults_at_once(seed, tmp_path):
     family, planted = planted_together(seed, tmp_path)
@@ -72,6 +73,7 @@ def skewing(*modules):
     return patch
 
 
+@pytest.mark.slow
 def test_an_unknown_mistake_in_every_block_is_one_fault_and_in_some_blocks_several(tmp_path):
     planted_dump(
         "2507", tmp_path, skewing(*(f"dec.block.{n}.ffn" for n in range(3)), "enc.block.0.ffn", "enc.block.2.ffn")

@@ -24,6 +24,7 @@ DRAWS = [(kind, seed, "f32") for seed, kind in IN_FLOAT32.items()]
 DRAWS += [(kind, seed, "ggml") for seed, kind in IN_GGML.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "seed", "arithmetic"), DRAWS)
 def test_a_drawn_fault_is_placed_and_named(kind, seed, arithmetic):
     family = FAMILIES[seed % 2]
@@ -37,6 +38,7 @@ def test_the_benchmarks_seeds_draw_every_kind(family):
     assert {kind_of(seed, family) for seed in range(FAMILIES.index(family), 200, 2)} == set(kinds(family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "description", ["RoPE on three pairs only", "attention and FFN in parallel", "a tanh after the second convolution"]
 )

@@ -23,6 +23,7 @@ def names_of(report):
     return {gate.name for gate in report.gates}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arithmetic", "adjacent_pairs"), [("f32", False), ("ggml", True)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_passes_at_every_inner_gate(family, arithmetic, adjacent_pairs):
@@ -73,6 +74,7 @@ def test_a_named_fault_is_placed_at_its_operation_and_listed_once():
     assert score.named and [fault.gate for fault in score.report.faults] == [f"{place}.attn.q_rot"]
 
 
+@pytest.mark.slow
 def test_q_and_k_must_be_in_the_same_order(tmp_path):
     runtime.transcribe(
         runtime.load(gguf("2602")), load_audio(SHORT), dump=tmp_path, dump_inner=["enc.block.0.attn.[qk]"]

@@ -48,6 +48,7 @@ EVERY_WAY = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arithmetic", ["f32", "ggml"])
 @pytest.mark.parametrize("label", EVERY_WAY)
 def test_a_planted_fault_is_judged_alike_in_every_way(label, arithmetic):
@@ -56,6 +57,7 @@ def test_a_planted_fault_is_judged_alike_in_every_way(label, arithmetic):
     assert len(outcome.other_ways) == 2 and not outcome.depends_on_the_way
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "side"), [("wide-2507", "enc"), ("wide-2602", "dec")])
 def test_an_unlisted_number_under_the_noise_is_found_either_way(name, side, tmp_path):
     """The first rows and the first gate show only that it is not the usual wrong value."""
@@ -123,6 +125,7 @@ def test_one_changed_byte_is_seen_though_size_and_time_are_kept(file, arithmetic
     assert not checked(source, candidate=dump, arithmetic=arithmetic, screen=False).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gate_runs_and_reads_only_what_leads_to_it(family, stages_run, tmp_path):
     edited = EditedGguf(gguf(family))

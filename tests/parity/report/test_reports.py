@@ -108,12 +108,14 @@ def test_a_gate_can_be_selected_by_name():
     assert ids == [f"{cell}-enc.block.16.out" for cell in cells]
 
 
+@pytest.mark.slow
 def test_a_matrix_under_xdist():
     matrix = [f"--vox-model={model('2602')}", "--vox-type=bf16", "--vox-type=q8_0", f"--vox-audio={excerpt(1)}"]
     done = pytest_run("parity/", "-n", 2, "--dist", "loadgroup", *matrix)
     assert done.returncode == 0 and "52 passed" in done.stdout, done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("candidate", ["wrong file", "mel only"])
 def test_items_fail_for_a_wrong_port(candidate, tmp_path):
     if candidate == "mel only":
@@ -126,6 +128,7 @@ def test_items_fail_for_a_wrong_port(candidate, tmp_path):
     assert ("did not dump it" if candidate == "mel only" else "dec-rope-theta") in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("selection", "status"), [("enc.block.1", 1), ("mel or enc.block.1", 1), ("short", 0)])
 def test_a_gate_that_is_asked_for_and_was_not_dumped_fails(selection, status, tmp_path):
     keep_gates(dumped("2602", tmp_path), "enc.mel.in", "dec.logits_raw")
