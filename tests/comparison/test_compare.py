@@ -2,17 +2,10 @@
 
 import hashlib
 import json
-import logging
-import os
 import pkgutil
 import re
 import shutil
-import signal
-import subprocess
 import sys
-import threading
-import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +13,14 @@ import peft
 import pytest
 import torch
 
+from tests.comparison.clips import excerpts
 from tests.helpers import LONG, SHORT, EditedGguf, awkward_folder, checked, gguf, hf_inputs, hf_model, model, wav
 from voxgate import api, runtime
 from voxgate.audio import load_audio
-from voxgate.comparison import rates, running, store, tasks, views
+from voxgate.comparison import rates, views
 from voxgate.comparison.compare import compare
 from voxgate.comparison.normalising import AGAINST_SOURCE, against_references, characters
 from voxgate.comparison.options import CompareOptions
-from voxgate.errors import VoxgateError
 from voxgate.fixtures.probes import clip_text
 from voxgate.model.catalog import catalog
 from voxgate.parity.reference.prompts import Prompter
@@ -38,14 +31,6 @@ from voxgate.runtime import forcing
 from voxgate.support import cache
 
 VIEW = 3719  # " view", which the fine-tune puts in the place of the third token, " g"
-
-
-def excerpts(folder, count):
-    folder.mkdir()
-    speech = load_audio(LONG)
-    for n in range(count):
-        wav(folder / f"{n}.wav", speech[8000 * n :][: 24000 + 1000 * n])
-    return folder
 
 
 def hf_logits(hf, folder, samples, tokens):
@@ -246,57 +231,6 @@ def test_what_cannot_be_compared_is_refused(cli):
     cli(*start, gguf("2507"), "--audio", SHORT, "--scheduler", "nonsense://").refused("No Dask scheduler")
 
 
-@pytest.fixture(scope="module")
-def whole_run():
-    """The options of a comparison, and its report from one run on this machine."""
-    folder = cache.entry("tests", "many-clips", lambda folder: excerpts(folder / "clips", 12))
-    options = CompareOptions(model("2602"), [folder / "clips"], [gguf("2602", "q8_0"), gguf("2602", "q4_0")])
-    return options, views.as_json(compare(options))
-
-
-def results_kept():
-    return sum(bool(seal.stat().st_size) for seal in (cache.root() / "clips").glob("*/.voxgate-entry"))
-
-
-@pytest.mark.slow
-def test_a_killed_run_redoes_only_the_unfinished_clips(whole_run, tmp_path, monkeypatch):
-    options, report = whole_run
-    monkeypatch.setenv("VOXGATE_CACHE", str(tmp_path))
-    run = subprocess.Popen(
-        [sys.executable, "-m", "voxgate", "compare", options.source, *options.ggufs, "--audio", *options.audio]
-    )
-    while results_kept() < 16 and run.poll() is None:
-        time.sleep(0.005)
-    run.kill()
-    assert run.wait() == -signal.SIGKILL
-    kept = results_kept()
-    heard, run_here = [], running.run_here
-    monkeypatch.setattr(running, "run_here", lambda *arguments: heard.append(1) or run_here(*arguments))
-    assert views.as_json(compare(options)) == report
-    assert len(heard) == 36 - kept > 0
-
-
-@pytest.mark.slow
-def test_a_cluster_gives_the_same_report_though_a_worker_is_killed(whole_run, tmp_path, monkeypatch):
-    from distributed import LocalCluster
-
-    options, report = whole_run
-    monkeypatch.setenv("VOXGATE_CACHE", str(tmp_path))
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster:
-        victim, keep, kept = cluster.workers[0].process.pid, store.keep, []
-
-        def keep_and_kill(key, result):
-            keep(key, result)
-            kept.append(key)
-            if len(kept) == 14:
-                os.kill(victim, signal.SIGKILL)
-
-        monkeypatch.setattr(store, "keep", keep_and_kill)
-        monkeypatch.setattr("voxgate.runtime.load", None)  # nothing may run here
-        assert views.as_json(compare(replace(options, scheduler=cluster.scheduler_address))) == report
-    assert len(kept) == 36
-
-
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     models = model("speaking-2507"), gguf("speaking-2507", "q8_0"), gguf("speaking-2507", "q4_0")
@@ -394,41 +328,3 @@ def test_a_card_states_the_request_and_holds_no_path_and_no_transcript(cli, tmp_
     assert said and not any(repr(words[:40]) in card for words in said) and "secret" not in card
     out = cli("compare", model("2507"), gguf("2507"), "--audio", SHORT, "--max-tokens", 1).out
     assert "changes no word as far as --max-tokens let it be compared" in out
-
-
-class Chore:
-    """A task that needs no model. With `kills`, it ends whichever process runs it."""
-
-    inputs = ()
-
-    def __init__(self, key, kills=False):
-        self.key, self.kills = key, kills
-
-    def run(self):
-        return os._exit(1) if self.kills else self.key
-
-
-@pytest.fixture
-def cluster():
-    from distributed import LocalCluster
-
-    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"allowed_failures": 0}}
-    with LocalCluster(n_workers=0, threads_per_worker=1, silence_logs=logging.CRITICAL, **options) as cluster:
-        yield cluster
-
-
-@pytest.mark.slow
-def test_a_cluster_says_that_it_waits_and_leaves_out_only_the_task_that_kills(cluster, monkeypatch):
-    said = []
-    monkeypatch.setattr(running.log, "warning", lambda text, *_: said.append(text) or cluster.scale(1))
-    with running.runner(cluster.scheduler_address) as run:
-        results = {task.key: result for task, result in run([(Chore("a", kills=True),), (Chore("b"),), (Chore("c"),)])}
-    assert said[0].startswith("Waiting for a worker")
-    assert (results["b"], results["c"]) == ("b", "c") and isinstance(results["a"], tasks.Unheard)
-
-
-def test_a_scheduler_that_is_gone_gets_one_message(cluster, monkeypatch):
-    monkeypatch.setattr(running, "_PATIENCE", 1)
-    threading.Timer(1.5, cluster.close).start()
-    with pytest.raises(VoxgateError, match=r"is gone.* to resume"), running.runner(cluster.scheduler_address) as run:
-        list(run([(Chore("a"),)]))
