@@ -17,13 +17,13 @@ from voxgate.support.terminal import one_line, write
 
 _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "yellow"}
 LEGEND = (
-    "Errors are relative L2. `accumulated` is from the audio. `error` is judged: it is recomputed from the port's own "
-    "previous gate, unless the accumulated one is already well under the limit. "
-    f"A limit is {MARGIN} times the error of imitated rounding, or the float32 floor. "
-    "`port` columns hold the port against the file's own weights; `quantisation` and `file` columns hold those "
-    "against the checkpoint's."
+    "All errors are relative L2 distances. The one that is judged is `error`, for which the gate is recomputed from "
+    "the port's own previous gate. `accumulated` is the error all the way from the audio, and stands in for `error` "
+    f"where it is well under the limit. A limit is {MARGIN} times the error of imitated rounding, or the float32 "
+    "floor. The `port` columns compare the port with the reference on the file's weights. The `quantisation` and "
+    "`file` columns compare those weights with the checkpoint's."
 )
-_FOLDING = " A run of gates shows its worst; --verbose lists them all."
+_FOLDING = " A run of gates shows only its worst. Pass --verbose to list them all."
 _SHORTEST_FOLD = 3
 _VERDICT_STYLES = {Verdict.PASS: "bold green", Verdict.INCONCLUSIVE: "bold yellow"}
 Row = tuple[GateResult, list[str]]
