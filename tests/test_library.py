@@ -39,6 +39,24 @@ def test_a_model_takes_samples_and_options_take_strings():
     assert Options("m", audio="a.wav", gate="enc").command() == "voxgate check m --audio a.wav --gate enc"
 
 
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"screen": "no"}, "screen takes True or False, not 'no'."),
+        ({"max_tokens": "3"}, "max_tokens takes a whole number, not '3'."),
+        ({"max_tokens": 0}, "max_tokens takes a whole number from 1 up."),
+        ({"timeout": float("nan")}, "timeout takes a number from 0.001 to 1e+06."),
+        ({"device": "tpu"}, "device takes one of cpu, cuda, not 'tpu'."),
+        ({"type": ["q8_0"]}, "type takes a string, not ['q8_0']."),
+        ({"gate": ["enc", 3], "allow": None}, "gate takes a string, not 3."),
+    ],
+)
+def test_a_wrong_value_is_named(keywords, message):
+    with pytest.raises(VoxgateError) as refusal:
+        voxgate.check("tiny-2507", **keywords)
+    assert str(refusal.value) == message
+
+
 def test_a_wrong_keyword_or_kind_of_audio_is_named():
     with pytest.raises(VoxgateError, match=r"no option max_token\..* max_tokens"):
         voxgate.check("tiny-2507", max_token=3)

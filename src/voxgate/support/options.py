@@ -1,14 +1,23 @@
 """Options, declared once as the fields of a dataclass, for the command line, pytest and the library."""
 
+import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from voxgate.errors import VoxgateError
 
 T = TypeVar("T")
+_KINDS: dict[type, tuple[Any, str]] = {
+    bool: (bool, "True or False"),
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    str: (str | os.PathLike, "a string"),
+    Path: (str | os.PathLike, "a path"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,18 @@ class Option:
     def help_in_full(self) -> str:
         meaning, bracket, default = self.help.partition("  [")
         return meaning + " Repeatable." * self.repeats + bracket + default
+
+    def require(self, value: Any) -> None:
+        """Refuse what the command line would refuse."""
+        types, wanted = _KINDS[self.kind]
+        least, most = self.bounds or (None, None)
+        for one in value if self.repeats and isinstance(value, list) else [value]:
+            if not isinstance(one, types):
+                raise VoxgateError(f"{self.name} takes {wanted}, not {one!r}.")
+            if self.choices and one not in self.choices:
+                raise VoxgateError(f"{self.name} takes one of {', '.join(self.choices)}, not {one!r}.")
+            if least is not None and not least <= one <= (most or math.inf):
+                raise VoxgateError(f"{self.name} takes {wanted} from {least:g} {f'to {most:g}' if most else 'up'}.")
 
 
 def option(default: Any, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -71,6 +92,11 @@ def normalise(options: Any) -> None:
         object.__setattr__(options, option.name, value)
 
 
+def _listed(value: Any) -> Any:
+    """So that a generator, such as a glob, is read only once."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else value
+
+
 def from_keywords(cls: type[T], keywords: Mapping[str, Any], **others: Any) -> T:
     """A keyword is an option's field or its flag, as in `max_tokens`. `others` are the fields that are no options."""
     names = {spelling: one.name for one in declared(cls) for spelling in (one.name, one.flag.replace("-", "_"))}
@@ -81,6 +107,9 @@ def from_keywords(cls: type[T], keywords: Mapping[str, Any], **others: Any) -> T
     values = {names[keyword]: value for keyword, value in keywords.items()}
     if len(values) < len(keywords):
         raise VoxgateError(f"An option was given under two names, among {', '.join(keywords)}. Give it once.")
+    values = {name: _listed(value) for name, value in values.items() if value is not None}
+    for given in (one for one in declared(cls) if one.name in values):
+        given.require(values[given.name])
     for one in fields(cls):  # type: ignore[arg-type]
         if is_dataclass(kind := one.type):
             inner = {option.name: values.pop(option.name) for option in declared(kind) if option.name in values}
