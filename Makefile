@@ -10,7 +10,7 @@ ifeq ($(OS),Windows_NT)
 $(error voxgate runs on Linux and macOS. On Windows, install it inside WSL)
 endif
 
-.PHONY: install check check-2507 check-2602 check-streamed convert test test-slow lint unit wheel sensitivity catalogue
+.PHONY: install check check-2507 check-2602 check-streamed convert test test-slow lint unit unit-slow wheel sensitivity catalogue
 
 install: $(READY)
 
@@ -43,7 +43,10 @@ convert: $(READY)
 	$(PY) -m voxgate convert "$(MODEL)" --type $(TYPE)
 
 test: $(DEV_READY)
-	@$(MAKE) --no-print-directory --jobs 3 lint wheel unit
+	@$(MAKE) --no-print-directory --jobs 2 lint unit
+
+test-slow: $(DEV_READY)
+	@$(MAKE) --no-print-directory --jobs 2 wheel unit-slow
 
 lint: $(DEV_READY)
 	$(PY) -m ruff check .
@@ -59,7 +62,7 @@ PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(PY) -m pytest --quiet -rfEs --
 unit: $(DEV_READY)
 	$(PYTEST) -m 'not slow'
 
-test-slow: $(DEV_READY)
+unit-slow: $(DEV_READY)
 	$(PYTEST) -m slow
 
 sensitivity: $(DEV_READY)

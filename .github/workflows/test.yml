@@ -28,6 +28,7 @@ jobs:
           cache: pip
       - run: make check
       - run: make test
+      - run: make test-slow
       - name: Gate Homebrew's llama.cpp
         run: |
           brew install llama.cpp

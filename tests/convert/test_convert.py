@@ -132,6 +132,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_published_layouts_file(family, layout, tmp_path):
@@ -242,6 +243,7 @@ def test_free_space_is_checked_first(cli, monkeypatch):
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_a_killed_conversion_never_harms_the_final_name(tmp_path):
     output, partial = tmp_path / "m.gguf", tmp_path / ".m.gguf.partial"
     earlier, finished = gguf("2507").read_bytes(), gguf("wide-2507", "q4_k_m").read_bytes()

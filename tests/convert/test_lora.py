@@ -34,6 +34,7 @@ def adapter(name, folder, **changes):
     return family, tuned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_the_merge_equals_pefts_and_passes_the_unmerged_reference(name, tmp_path):
     family, tuned = adapter(name, tmp_path / "adapter")

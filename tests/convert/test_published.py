@@ -48,6 +48,7 @@ def hollow_checkpoint(name, folder, native=False):
     return Checkpoint.open(hub.Source(folder, name, f"mistralai/{name}", hub.PUBLISHED[f"mistralai/{name}"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 def test_the_24b_loads_in_the_runtime_and_in_the_reference(native, tmp_path):
     checkpoint = hollow_checkpoint(SMALL, tmp_path / SMALL, native)
@@ -74,6 +75,7 @@ def test_the_plan_takes_every_published_tensor(name, tmp_path):
     assert plan.file_name == f"{name}-BF16.gguf"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [MINI, REALTIME])
 def test_keys_and_types_are_those_of_the_engines_own_files(name, tmp_path):
     checkpoint = hollow_checkpoint(name, tmp_path / name)

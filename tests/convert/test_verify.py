@@ -17,6 +17,7 @@ from voxgate.files.layouts.pairing import twin_path
 TENSOR = "dec.blocks.1.ffn.up.weight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind.lower() for kind in PRESETS])
 def test_a_right_file_passes_and_one_damaged_block_fails(kind, tmp_path):
     source, right = model("wide-2602"), gguf("wide-2602", kind)

@@ -237,6 +237,7 @@ def port(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_thorough_finds_what_the_usual_probes_miss(port):
     port(patch=on_new_stream(lambda stream: setattr(stream, "_scales", stream.model.dec.ffn_scales(6))))
     options = {"run": "{gguf} {audio} {dump} {delay_ms} {feed_samples}", "screen": False}
@@ -285,6 +286,7 @@ RESAMPLERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "name"), list(zip(["2507", "2602"] * 3, RESAMPLERS, strict=True)))
 def test_any_good_resampler_passes_and_a_poor_one_is_named(family, name, port):
     resample, cause = RESAMPLERS[name]

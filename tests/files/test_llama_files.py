@@ -50,6 +50,7 @@ def test_any_rows_can_be_read_in_the_other_rope_order(half, heads, data):
     assert np.array_equal(halves_from_pairs(paired, head)(start, stop), table[start:stop])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "unpooled"), [("llama-2507", "q4_k_m", False), ("2507", "auto", True), ("2602", "q5_0", False)]
 )

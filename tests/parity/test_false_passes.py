@@ -58,6 +58,7 @@ def test_later_logits_that_no_tokens_could_give(tmp_path):
     assert judged(np.zeros(4096)) == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zeros", "noise", "stale"])
 def test_wrong_logits_among_many_near_ties(kind, tmp_path, monkeypatch):
     """With room for one branch, every near-tie is dropped. Only logits that the head could give stay open."""
@@ -161,6 +162,7 @@ def test_a_port_that_only_calls_itself_cpp_is_held_to_float32(tmp_path):
     assert (report.arithmetic, report.first_failure) == ("f32", "enc.block.1.out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "stream"), [("speaking-2507", False), ("speaking-2602", False), ("speaking-2602", True)]
 )
@@ -171,6 +173,7 @@ def test_the_engines_text_is_compared(name, stream, tmp_path):
     assert faults_of(checked(name, candidate=tmp_path, screen=False)) == [("text", None)]
 
 
+@pytest.mark.slow
 def test_a_repeat_guard_is_named_and_no_cap_is_advised(tmp_path):
     planted_dump("tiny-2507", tmp_path, repeat_guard(5), audio=LONG)
     keep_gates(tmp_path, "proj.out", "dec.logits_raw", "tokens")

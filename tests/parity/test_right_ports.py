@@ -47,6 +47,7 @@ def test_the_runtime_at_the_real_depth(name, clip):
     assert [gate.name for gate in report.gates] == Graph(api.open_checkpoint(name).hp).names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "asked", [Request(), Request(language="hi"), Request(target_language="de"), Request(prompt="[AUDIO]  12")]
 )
@@ -78,6 +79,7 @@ def test_models_that_speak_and_stop(family, options):
     assert report.gates[-1].status is Status.PASS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "samples", [np.zeros(9000), np.ones(1), 3 * np.sign(np.sin(np.arange(9000)))], ids=["silence", "one", "loud"]

@@ -74,6 +74,7 @@ def test_every_fault_that_a_check_screens_for_is_planted():
     assert {fault.id for fault in REPLAYED} <= {plant.name.split()[0] for plant in PLANTS}
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_few_rows_is_not_cleared_on_a_sample_of_them(tmp_path):
     """The cache is trimmed after each token's four frames, so that they see 747 to 750 keys."""
 
@@ -89,6 +90,7 @@ def test_a_fault_in_a_few_rows_is_not_cleared_on_a_sample_of_them(tmp_path):
     assert faults_of(report) == [("enc.block.0.out", "enc-window-too-narrow")]
 
 
+@pytest.mark.slow
 def test_a_gate_fails_alike_whatever_else_is_selected(tmp_path):
     """Under rounding, this fault shows only in several blocks together."""
     patches = BY_LABEL["enc-norm-eps (2507)"].patch, lambda loaded, _: sensitivity.round_like_ggml(loaded)
@@ -98,6 +100,7 @@ def test_a_gate_fails_alike_whatever_else_is_selected(tmp_path):
     assert faults_of(check(options, ["enc.block.0.out"])) == [("enc.block.0.out", "enc-norm-eps")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "row"), [("enc", 750), ("dec", 300)])
 def test_a_window_one_too_wide_fails_at_its_row(side, row):
     report = sensitivity.run(BY_LABEL[f"{side}-window-too-wide (2602)"], "f32").report
@@ -105,6 +108,7 @@ def test_a_window_one_too_wide_fails_at_its_row(side, row):
     assert report.cause == f"{side}-window-too-wide"
 
 
+@pytest.mark.slow
 def test_a_runtime_fault_still_fails_on_four_bits():
     from dataclasses import replace
 
@@ -220,6 +224,7 @@ def test_a_bad_dump_gets_its_own_message(message, cli, tmp_path):
     assert message in result.out
 
 
+@pytest.mark.slow
 def test_one_wrong_row_fails_though_the_tensor_is_within_its_limit(tmp_path):
     rewritten("enc.block.2.out", lambda rows: rows * np.where(np.arange(1500) == 9, 1.01, 1)[:, None])(
         dumped("2507", tmp_path)

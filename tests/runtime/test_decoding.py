@@ -24,6 +24,7 @@ def request_for(name):
     return Request(max_tokens=40 if name == "2507" else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("wrong", [0, 0.1, 1])
 def test_a_draft_changes_no_token_and_no_gate(name, wrong, tmp_path):
@@ -51,6 +52,7 @@ def test_pads_are_drafted_only_where_they_come():
     assert passes["speaking-2602"][0] < 0.6 and passes["2602"][1] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_batch_gives_each_recording_its_own_transcript(name):
     (loaded, rows), request = counted(name), request_for(name)

@@ -41,6 +41,7 @@ def offline(length):
         return {gate: dump.read(gate) for gate in dump.names - {"text"}}, dump.text()
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.sampled_from([1, 1280, 20_001]), st.lists(st.integers(1, 9) | st.integers(1, 4000), min_size=1, max_size=8))
 @example(3000, [1])

@@ -188,6 +188,7 @@ cli.main(["convert", "{REPO}"])
     assert done.returncode == 2 and cause in done.stderr and "offline" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["convert"], ["check"], ["compare", "--type", "q8_0", "--audio", str(SHORT)]])
 def test_the_download_and_the_file_must_fit_together(command, hub, tmp_path):
     room_for_either = 1.5 * gguf("2507").stat().st_size

@@ -239,6 +239,7 @@ def test_coarser_rounding_is_named_with_an_option_that_passes(case, tmp_path):
     assert_passes(checked(name, candidate=tmp_path, arithmetic=option))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("patches", "arithmetic", "excess"), [([], "f32", 1.004), ([like_ggml], "ggml", 1.04)])
 def test_a_small_fault_is_not_taken_for_rounding(patches, arithmetic, excess, tmp_path):
     def slightly_wrong(model, _):

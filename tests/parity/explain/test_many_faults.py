@@ -82,6 +82,7 @@ def test_an_unknown_mistake_in_every_block_is_one_fault_and_in_some_blocks_sever
     assert faults_of(checked("2507", candidate=tmp_path)) == [(gate, None) for gate in gates]
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_decoding_step_shows_beside_a_named_one_in_the_blocks(tmp_path):
     patches = (BY_LABEL[f"{name} (2507)"].patch for name in ("dec-kv-heads-tiled", "dec-position-offset in the cache"))
     report = checked("2507", candidate=planted_dump("2507", tmp_path, *patches))
@@ -119,6 +120,7 @@ def test_a_mel_one_token_short_is_a_fault_if_a_token_is_lost(tmp_path):
     assert not checked("2602", candidate=tmp_path, gate=["enc.mel.in"]).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["2507", "2602"])
 def test_an_allowed_fault_is_replayed_and_the_rest_is_judged_as_tightly(family, tmp_path):
     kept = [tanh_gelu("enc", "proj"), BY_LABEL["dec-kv-heads-tiled (2507)"].patch]
@@ -135,6 +137,7 @@ def test_an_allowed_fault_is_replayed_and_the_rest_is_judged_as_tightly(family, 
     assert faults_of(checked(family, candidate=tmp_path, allow=allow)) == [("proj.out", None)]
 
 
+@pytest.mark.slow
 def test_every_view_shows_every_fault(cli, tmp_path):
     planted_dump("tiny-2602", tmp_path / "dump", right_padding(5), tanh_gelu("proj"), skewing("dec.block.20.ffn"))
     views = ["--json", "r.json", "--junit", "r.xml", "--markdown", "r.md", "--html", "r.html"]
@@ -157,6 +160,7 @@ def test_every_view_shows_every_fault(cli, tmp_path):
     assert "enc.block.7.out" in cli(*arguments, "--verbose").out
 
 
+@pytest.mark.slow
 def test_a_wrong_tensor_is_named_beside_the_ports_own_fault(tmp_path):
     (file := EditedGguf(gguf("2507"))).change(lambda rows: rows[::-1], "enc.blocks.1.ffn.fc2.weight")
     path = file.write(tmp_path / "wrong.gguf")

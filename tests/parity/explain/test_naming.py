@@ -47,6 +47,7 @@ def test_a_fault_that_nothing_covers_is_placed_at_its_operation_and_not_named(de
     assert faults_of(judge(plant, inner=[place]).report) == [(plant.inner_gate, None)]
 
 
+@pytest.mark.slow
 def test_numbers_that_are_wrong_together_are_fitted_together(tmp_path):
     def unnormalised(loaded, _):
         after(loaded.enc.mel, lambda mel: mel * 4 - 4)

@@ -60,6 +60,7 @@ def test_they_are_listed_only_if_dumped_or_asked_for(cli, tmp_path):
     cli("transcribe", gguf("2602"), SHORT, "--inner", "enc").refused("needs --dump")
 
 
+@pytest.mark.slow
 def test_an_unexplained_block_lists_the_gates_to_dump_next(tmp_path):
     planted_dump("2602", tmp_path, lambda loaded, _: after(loaded.enc.block[1].ffn, skewed()))
     (fault,) = checked("2602", candidate=tmp_path, gate=["enc"]).faults

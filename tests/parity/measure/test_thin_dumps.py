@@ -39,6 +39,7 @@ def test_short_padding_fails_without_tokens(patch, tmp_path):
     assert fault.gate == "enc.mel.in" and fault.cause.startswith("padding-")
 
 
+@pytest.mark.slow
 def test_every_row_is_compared_without_ids(tmp_path):
     planted_dump("2602", tmp_path, masked("dec", lambda q, k, window: k > q), audio=LONG)
     (fault,) = judged("2602", without(tmp_path, *IDS, "text"), LONG).faults
