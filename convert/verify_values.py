@@ -22,6 +22,9 @@ _STEP = {
 }
 _SMALLEST_SCALE = 2.0**-24 * 4096  # below this, a block's F16 scale underflows
 _SAMPLED_WEIGHTS = 1 << 14
+_ROUNDED_ONE_BY_ONE = ("Q", "IQ4")  # the other types look up several weights at once
+_SHARING_A_SCALE = 16  # weights, at the least
+_MERGING_ERROR = 2.0**-8  # of the largest of them. Another tool may merge an adapter in bfloat16
 _IMATRIX_KEY = "quantize.imatrix.file"
 
 
@@ -51,6 +54,18 @@ def _is_worse_than_ours(values: np.ndarray, source: np.ndarray, kind: ggml.Tenso
     return bool(np.linalg.norm(values - source) > allowed)
 
 
+def _is_out_of_order(values: np.ndarray, source: np.ndarray) -> bool:
+    """Whatever scale a tool chose, rounding never puts the larger of two weights on a lower level than the smaller.
+
+    Weights that a fine-tune has moved past each other show so, even if they moved by a small part of a step.
+    """
+    source, values = (part.reshape(-1, _SHARING_A_SCALE) for part in (source, values))
+    order = source.argsort(axis=1)
+    source_gaps, level_gaps = (np.diff(np.take_along_axis(part, order, 1)) for part in (source, values))
+    is_no_tie = source_gaps > _MERGING_ERROR * np.abs(source).max(axis=1, keepdims=True)
+    return bool((is_no_tie & (level_gaps < 0)).any())
+
+
 def _badly_quantised(values: np.ndarray, source: np.ndarray, tensor: FileTensor) -> bool:
     kind, is_weighted = tensor.info.type, _IMATRIX_KEY in tensor.file.keys
     if kind.name in _STEP and not is_weighted:
@@ -61,10 +76,11 @@ def _badly_quantised(values: np.ndarray, source: np.ndarray, tensor: FileTensor)
         has_a_stray_row = _is_worse_than_ours(values[worst], source[worst], kind, is_weighted)
     if has_a_stray_row:
         return True
-    # A fine-tune can differ from its base by less than a step. Quantising some rows again shows it.
+    # A fine-tune can differ from its base by less than a step. A sample of the rows shows it.
     rows = slice(None, None, max(1, source.size // _SAMPLED_WEIGHTS))
     if not stamps.is_ours(tensor.file):
-        return _is_worse_than_ours(values[rows], source[rows], kind, is_weighted)
+        is_of_other_weights = kind.name.startswith(_ROUNDED_ONE_BY_ONE) and _is_out_of_order(values[rows], source[rows])
+        return is_of_other_weights or _is_worse_than_ours(values[rows], source[rows], kind, is_weighted)
     again = _requantised(source[rows], kind)
     return bool(np.linalg.norm(values[rows] - again) > 0.2 * np.linalg.norm(again - source[rows]))
 
