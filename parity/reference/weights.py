@@ -5,6 +5,7 @@ import re
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.parity.reference.tensors import Stored, index
@@ -160,4 +161,4 @@ def adapted(adapter: tuple[Tensor, Tensor, Tensor], x: Tensor, y: Tensor, bias: 
     """A linear layer's output with its adapter applied beside it, unmerged."""
     down, up, factor = adapter
     offset = 0 if bias is None else bias
-    return (y - offset + x @ down.T @ up.T) * factor + offset
+    return (y - offset + F.linear(x, down) @ up.T) * factor + offset

@@ -46,9 +46,13 @@ class Loaded:
         self._earlier = EarlierProducts(self.tensors.values())
 
     def _typed(self, product: Callable[..., Tensor], tensors: dict[str, Tensor]) -> dict[Any, Callable[..., Tensor]]:
+        """A port multiplies by the merged weight, so an adapter's input is rounded as its layer's is."""
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        names |= {id(down): f"{layer}.weight" for layer, (down, *_) in self.adapters.items()}
+
         def call(original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
             assert self._storage, "only a port's weights have a stored type"
-            name = self.stage.table or self.stage.prefix + next(name for name in tensors if tensors[name] is weight)
+            name = self.stage.table or self.stage.prefix + names[id(weight)]
             return product(self._storage.type_of(name), original, x, weight, *rest)
 
         return dict.fromkeys((F.linear, F.conv1d), call)
