@@ -18,7 +18,7 @@ from voxgate.request import Request
 MAX_SECONDS = 900  # enough to cross the widest window, which takes 655 s
 _DELAYS_AND_FEEDS = ((80, 37), (2400, 1013))  # in ms: both extremes, and feeds that end inside a mel frame
 _HIGH_RATE = 44100
-_SPEECH_BAND, _HIGH_BAND = (0, 6000), (11500, 15500)  # in Hz; good resamplers differ in what lies between
+_SPEECH_BAND, _HIGH_BAND = (0, 6100), (9900, 21000)  # in Hz; good resamplers differ in what lies between
 
 
 @dataclass(frozen=True)
