@@ -31,12 +31,12 @@ else
 	@$(MAKE) --no-print-directory --jobs 3 check-streamed check-2507 check-2602
 endif
 
-# Side by side with one thread each, since the tiny fixtures gain little from more. Their progress bars would collide.
+# Side by side with one thread each, since the small fixtures gain little from more. Their progress bars would collide.
 ONE_OF_THREE := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 TTY_INTERACTIVE=0 $(PY) -m voxgate check
 check-2507 check-2602: check-%:
-	$(ONE_OF_THREE) tiny-$* --type $(TYPE)
+	$(ONE_OF_THREE) sharp-$* --type $(TYPE)
 check-streamed:
-	$(ONE_OF_THREE) tiny-2602 --type $(TYPE) --stream
+	$(ONE_OF_THREE) sharp-2602 --type $(TYPE) --stream
 
 convert: $(READY)
 	$(if $(MODEL),,$(error Name a model, as in: make convert MODEL=voxtral-mini-3b-2507))

@@ -10,8 +10,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { model: tiny-2507, options: "--max-tokens {max_tokens}" }
-          - { model: tiny-2602, options: "--delay-ms {delay_ms}" }
+          - { model: sharp-2507, options: "--max-tokens {max_tokens}" }
+          - { model: sharp-2602, options: "--delay-ms {delay_ms}" }
     env:
       MODEL: ${{ matrix.model }}
       OPTIONS: ${{ matrix.options }}
