@@ -53,7 +53,7 @@ def export_reference(
         trace = Trace(replace(case, inner=[gate for gate in graph if gate.part]))
         count = case.rules.expected_tokens(case.prompt, case.audio_tokens) or request.max_tokens or DECODED_TOKENS
         tokens = greedy(case, trace[gates.PROJECTED], count)
-        steps = gates.DEFAULT_STEPS[: len(tokens)]
+        steps = [step for step in gates.DEFAULT_STEPS if step < len(tokens)]
         trace.decode(tokens, steps)
         for gate in graph:
             if gate.is_activation:

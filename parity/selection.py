@@ -1,5 +1,6 @@
 """Which gates a check judges, and which it must miss."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,7 +38,7 @@ class Selection:
     def gates(self) -> list[Gate]:
         """Those that may be judged."""
         chosen = [gate for gate in self.graph if any(map(gate.matches, self.patterns or ["*"]))]
-        behind = {*self.focus, *(name for gate in self.focus for name in self.graph.ancestors(gate))}
+        behind = self.graph.with_ancestors(self.focus)
         return [gate for gate in chosen if gate.name in behind or not self.focus]
 
     @property
@@ -56,10 +57,9 @@ class Selection:
 
     def expected(self, dump: Dump, streamed: bool) -> list[str]:
         """The gates to report on."""
-        generated = next(
-            (n + 1 for n in self.steps if dump.sidecar(TOKENS).get("shape") in ([n + 1], [n + 1, 1])), None
-        )
-        logits = {logits_gate(step, mode) for step in self.steps[:generated] for mode in (False, streamed)}
+        shape = dump.sidecar(TOKENS).get("shape")
+        generated = next((n for n in range(1, max(self.steps) + 1) if shape in ([n], [n, 1])), math.inf)
+        logits = {logits_gate(step, mode) for step in self.steps if step < generated for mode in (False, streamed)}
         usual = {gate.name for gate in self.graph if gate.step is None} | logits | dump.names
         selected: set[str] = set()
         for pattern in self.patterns or ["*"]:

@@ -34,7 +34,7 @@ typedef struct {
 
 typedef struct {
     int streamed;  /* set it if the port decodes as the audio arrives */
-    int last_step; /* whose logits are kept */
+    int last_step; /* up to which the logits of every step are kept */
     char folder[4096];
     voxgate_gate *gates;
     size_t count;
@@ -124,7 +124,8 @@ static inline void voxgate_ids(voxgate_tap *tap, const char *name, const int32_t
 
 /* Those from which the port chooses its generated token number `step`, from 0. */
 static inline void voxgate_logits(voxgate_tap *tap, int step, const float *logits, size_t vocabulary) {
-    if (!tap || step > tap->last_step) return;
+    int is_late = step == 15 || step == 23 || step == 31; /* some faults of a KV cache show only then */
+    if (!tap || (step > tap->last_step && !is_late)) return;
     char name[64];
     int size = snprintf(name, sizeof name, "%s.logits_raw", tap->streamed ? "stream" : "dec");
     if (step) snprintf(name + size, sizeof name - (size_t)size, ".gen%d", step);

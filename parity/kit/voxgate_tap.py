@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 _WRITTEN = ".voxgate-tap"  # lists the files that a run wrote, one on each line
+_LATE_STEPS = (15, 23, 31)
 
 
 def as_array(tensor: Any) -> np.ndarray:
@@ -48,7 +49,9 @@ def watch(module: Any, observe: Callable[..., object]) -> None:
 
 class Tap:
     def __init__(self, folder: str | os.PathLike[str], streamed: bool = False, last_step: int = 8) -> None:
-        """`streamed` is for a port that decodes as the audio arrives. Logits after `last_step` are not kept."""
+        """`streamed` is for a port that decodes as the audio arrives. The logits of each step up to `last_step` are
+        kept, and those of a few later steps, at which some faults of a KV cache first show.
+        """
         self.folder, self.streamed, self.last_step = Path(folder), streamed, last_step
         self._shapes: dict[str, list[int]] = {}
         self._begun: set[str] = set()
@@ -102,7 +105,7 @@ class Tap:
         """Their last row chooses generated token number `step`; by default the one after the last call's."""
         step = self._next_step if step is None else step
         self._next_step = step + 1
-        if 0 <= step <= self.last_step:
+        if 0 <= step <= self.last_step or step in _LATE_STEPS:
             values = as_array(logits)
             gate = ("stream" if self.streamed else "dec") + ".logits_raw" + (f".gen{step}" if step else "")
             self.rows(gate, values.reshape(-1, values.shape[-1])[-1])

@@ -12,7 +12,7 @@ from voxgate.model.hparams import FRAMES_PER_TOKEN, HOP, TOKEN_SAMPLES, Hyperpar
 PROMPT, MEL, STEM, ENCODED, PROJECTED = "prompt.ids", "enc.mel.in", "enc.embedder.out", "enc.out", "proj.out"
 EMBEDDED, FUSED, HIDDEN = "dec.token_emb", "dec.audio_injected", "dec.out_before_head"
 LOGITS, STREAM_LOGITS, TOKENS, TEXT = "dec.logits_raw", "stream.logits_raw", "tokens", "text"
-DEFAULT_STEPS = range(9)
+DEFAULT_STEPS = (*range(9), 15, 23, 31)  # some faults of a KV cache show only late
 
 _LOGITS_NAME = re.compile(r"(?:dec|stream)\.logits_raw(?:\.gen([1-9][0-9]{0,5}))?")
 
@@ -195,9 +195,12 @@ class Graph:
     def matching(self, pattern: str) -> list[str]:
         return [gate.name for gate in self if gate.matches(pattern)]
 
-    def ancestors(self, name: str) -> set[str]:
-        found = set(self[name].inputs)
+    def with_ancestors(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
         for gate in reversed(self._gates.values()):
             if gate.name in found:
                 found.update(gate.inputs)
         return found
+
+    def ancestors(self, name: str) -> set[str]:
+        return self.with_ancestors(self[name].inputs)
