@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Collection
 from dataclasses import replace
-from fnmatch import filter as matching
 from pathlib import Path
 
 from voxgate import api
@@ -23,6 +22,7 @@ from voxgate.files.model_files import ModelFiles
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import DEFAULT_STEPS, MEL, TEXT, Graph
 from voxgate.parity import coverage, decide
+from voxgate.parity.allowances import Allowances
 from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.family_rules import rules_for
 from voxgate.parity.judge import Judge
@@ -49,9 +49,7 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
     With a `focus`, it stops once those gates are judged, and its verdict says nothing of the others.
     """
     options.validate()
-    for pattern in options.allow:
-        if not matching(FAULTS, pattern):
-            raise VoxgateError(f"--allow {pattern} matches no fault's id, such as stem-gelu-tanh or 'padding-*'.")
+    Allowances(options.allow).validate(FAULTS)
     prepare_device(options.request.device)
     options.prepare()
     probes, engine = given_probes(options.audio, options.request), _engine(options)
@@ -151,7 +149,8 @@ class _Check:
                         raise
                     return replace(report, problems=(f"The file could not be run on {probe.name}: {error}",))
                 report = self._with_clip(report, probe, candidate, references)
-        return replace(report, notes=(*report.notes, *coverage.not_exercised(self.hp, report.clips, self.knobs)))
+        notes = (*report.notes, *coverage.not_exercised(self.hp, report.clips, self.knobs))
+        return replace(report, clips=decide.across_clips(report.clips), notes=notes)
 
     def _job(self, probe: Probe) -> Job:
         asked, folder = self.asked, self.checkpoint.files.config.parent.absolute()
@@ -197,7 +196,8 @@ class _Check:
         if delay_ms := other_delay_ms(case, reader):
             case = probe.case(reference, replace(candidate.request, delay_ms=delay_ms))
         judged = [gate for gate in selection.expected(dump, case.streamed) if gate in dump]
-        case = replace(case, inner=[gate for gate in selection.graph if gate.part and gate.name in judged])
+        taken = selection.graph.with_ancestors(judged) & dump.names
+        case = replace(case, inner=[gate for gate in selection.graph if gate.part and gate.name in taken])
         checkpoint_trace = Trace(replace(case, reference=exact[0])) if exact else None
         replayer = Replayer(case, reader, declared, Trace(case), checkpoint_trace, self.options.shortcuts)
         return Judge(self.options, candidate, replayer, selection, judged, report.findings, self.tolerances, delay_ms)

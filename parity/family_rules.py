@@ -41,6 +41,7 @@ class FamilyRules(ABC):
     has_delay = False
     can_stream = False
     pads_to_chunks = False
+    may_print_controls = False  # in its text. Realtime's is full of pads unless they are left out
     left_pad_samples = 0
 
     @abstractmethod
@@ -58,6 +59,10 @@ class FamilyRules(ABC):
     @abstractmethod
     def audio_at(self, audio: Any, positions: Any) -> Any:
         """The rows of audio that join the text at these positions after the prompt."""
+
+    @abstractmethod
+    def first_in_short_batches(self, prompt: list[int]) -> int:
+        """The row from which on a port may have only a few rows to run at a time."""
 
     @abstractmethod
     def positions(self, audio_rows: int) -> int:
@@ -93,7 +98,7 @@ class FamilyRules(ABC):
 
 
 class _Chunked(FamilyRules):
-    pads_to_chunks = True
+    pads_to_chunks = may_print_controls = True
 
     def prompt_for(self, prompt: list[int], audio_rows: int) -> list[int]:
         start = prompt.index(AUDIO)
@@ -107,6 +112,9 @@ class _Chunked(FamilyRules):
 
     def audio_at(self, audio: Any, positions: Any) -> Any:
         return audio[:0]
+
+    def first_in_short_batches(self, prompt: list[int]) -> int:
+        return max((position + 1 for position, token in enumerate(prompt) if token == AUDIO), default=0)
 
     def positions(self, audio_rows: int) -> int:
         return self.hp.decoder.positions
@@ -139,6 +147,9 @@ class _Realtime(FamilyRules):
 
     def audio_at(self, audio: Any, positions: Any) -> Any:
         return audio[positions]
+
+    def first_in_short_batches(self, prompt: list[int]) -> int:
+        return 0
 
     def positions(self, audio_rows: int) -> int:
         return audio_rows

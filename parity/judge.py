@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
 from voxgate.engines.engine import Candidate
 from voxgate.files.findings import Finding
 from voxgate.model.gates import PROMPT, TEXT, TOKENS, Side
 from voxgate.parity import decide
+from voxgate.parity.allowances import Allowances
 from voxgate.parity.explain import screening, skipped_blocks
 from voxgate.parity.explain.diagnosis import Hypotheses, diagnose
 from voxgate.parity.explain.listing import Listing
 from voxgate.parity.family_rules import Progress
 from voxgate.parity.measure import Measured, blame, decoding
 from voxgate.parity.measure.quantisation import with_changed_tokens
+from voxgate.parity.measure.reach import reach
 from voxgate.parity.measure.sweep import measure
 from voxgate.parity.measure.tolerances import Tolerances
 from voxgate.parity.options import Options
@@ -35,9 +38,10 @@ class Judge:
     other_delay_ms: int | None  # the port's own, at which it is judged, if that is not the one asked for
 
     def result(self, audio: str) -> ClipResult:
-        graph, allow, dump, case = self.replayer.graph, self.options.allow, self.candidate.dump, self.replayer.case
+        graph, dump, case = self.replayer.graph, self.candidate.dump, self.replayer.case
+        allow = Allowances(self.options.allow)
         measured, tokens = self._measure()
-        diagnosed, shown = diagnose(measured, self.options.naming)
+        diagnosed, shown = diagnose(measured, self.options.naming, allow.conventions)
         screens = self.options.screen and self._screening_bears_on_the_focus(measured, shown)
         gates, screened = screening.screen(measured, diagnosed, shown) if screens else (diagnosed, {})
         gates = gates | self._symbols(measured, diagnosed, shown, tokens)
@@ -45,8 +49,9 @@ class Judge:
         counted = decide.counted(gates, graph, allow)
         doubts = skipped_blocks.doubts(measured, shown, counted) if all(map(decide.passes, counted.values())) else {}
         counted |= decide.counted(doubts, graph, allow)
-        found = (fault for gate in (*gates.values(), *doubts.values()) for fault in gate.faults)
-        listed = Listing(measured, gates, shown, self.findings).once_each(found)
+        found = [fault for gate in (*gates.values(), *doubts.values()) for fault in gate.faults]
+        listing = Listing(measured, gates, shown, self.findings)
+        listed = [*listing.once_each(filterfalse(allow.cover, found)), *listing.once_each(filter(allow.cover, found))]
 
         delay = self._wrong_delay()
         counted |= {fault.gate: Evidence.of(fault) for fault in delay}
@@ -60,10 +65,9 @@ class Judge:
         conventions = ((name, one) for name, gate in gates.items() for one in gate.conventions)
         accepted = (*clip.accepted, *(Fault(name, one.value, (one.id,), blame=None) for name, one in conventions))
         clip = with_changed_tokens(clip, measured) if TOKENS in gates else clip
-        reused = self.replayer.trace.reused
-        return replace(
-            clip, accepted=accepted, screened=screened, reference_reused=reused, audio_tokens=case.audio_tokens
-        )
+        clip = replace(clip, accepted=accepted, screened=screened, reference_reused=self.replayer.trace.reused)
+        clip = replace(clip, audio_tokens=case.audio_tokens, streamed=case.streamed)
+        return replace(clip, reach=reach(measured), taken_as_given=measured.taken_as_given)
 
     def _wrong_delay(self) -> list[Fault]:
         message = f"The prompt and the padding are those of --delay-ms {self.other_delay_ms}."

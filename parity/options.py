@@ -35,7 +35,7 @@ class Options(EngineOptions):
     tolerances: Path | None = option(None, "Further bounds for each gate: max_abs and mean_abs.", "FILE")
     gate: Sequence[str] = option((), "Judge only these gates, such as 'enc.*'.", "PATTERN")
     inner: Sequence[str] = option((), "Add these inner gates, such as enc.block.3.", "PATTERN")
-    allow: Sequence[str] = option((), "Accept these faults, such as 'padding-*'.", "CAUSE")
+    allow: Sequence[str] = option((), "Accept these faults, such as 'padding-*' or dec-norm-eps=1e-6.", "CAUSE[=VALUE]")
     screen: bool = option(True, "Whether to look for known faults below the rounding noise.")
     naming: bool = option(
         True, "Whether to look for the cause of a gate that fails. That takes most of a failure's time."

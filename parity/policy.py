@@ -1,10 +1,15 @@
 """Every number that can change a verdict, with the reason for its value. Budgets stay with their searches."""
 
-# Limits. Errors are relative L2 distances, over a whole tensor or over one row.
+# Limits. A row's error is its L2 distance from the reference's row, over that row's size.
 TENSOR_FLOOR = 2e-5  # right float32 ports differ by about 1e-6 for each block, since they sum in other orders
-ROW_FLOOR = 1e-3  # one row of a trained model can be far more sensitive than the whole tensor
+ROW_FLOOR = 1e-3  # one row of a trained model can be far more sensitive than the typical one
 MARGIN = 3  # times the imitations' error. Real ports reach about the imitations' own, and at times twice that
-IMITATIONS = 3  # the worst of them counts, since coarse rounding meets an outlier only by chance
+ROW_MARGIN = 6  # times a row's own noise. It is wider than MARGIN, since a gate has thousands of rows
+LEAST_TREND = 0.5  # times the noise is always allowed as a gain or a bias, since ports round their constants too
+IMITATIONS = 3  # for a gate that holds. The worst of them counts, since rounding meets an outlier only by chance
+MOST_IMITATIONS = 18  # one normal number is over MARGIN times the worst of so many about once in a million times
+ODDS = 1e6  # one normal number is r times the worst of n about once in r^n times. At these odds, no more are drawn
+STEADY = 1.1  # three draws are this nearly equally far apart only if their noise has many dimensions
 DITHER = 0.03  # each imitation rounds on a grid that is scaled by up to this, so that their errors are independent
 SMALL_ROW = 100  # a row counts as at least a hundredth of the usual one, so that a row of almost nothing cannot fail
 F16_ERROR = 2.1e-4  # the RMS relative error of one rounding to F16, from which sums in F16 are imitated

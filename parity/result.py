@@ -1,6 +1,5 @@
 """The types of a check's evidence and of its result. `decide` turns the one into the other."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -62,16 +61,21 @@ class Convention(StrEnum):
     STOPS_AT_EOS = "Decoding stops at EOS, as in transformers' generate."
     AUDIO_ENDS_WITH_TOKENS = "The encoder ran only as far as decoding went."
     STATED_STOP = "The port states that it cut its output short."
-    CONTROL_IDS_KEPT = "This engine is known to print control ids in a 2507 text. Stand-ins generate many."
+    CONTROL_IDS_KEPT = "Its 2507 text spells out control ids, as transformers' decode does by default."
+    CHARACTER_HELD_BACK = "The tokens end inside a character, and the text holds that back."
     OWN_RESAMPLER = "The port resampled by itself, so its mel is held only to what any good resampler gives."
-    # In how it computes. These are imitated only for a gate that fails without them.
+    # In how it computes. These widen a limit, so the port's error must prove them, or the user declare them.
     DIRECT_DFT = "The mel comes from a direct DFT with float32 angles."
     SHORT_BATCHES = "Attention is summed in F16 outside decoding steps too, as ggml does in any short batch."
+    ALL_BATCHES = "The decoder's attention is summed in F16 for the whole prompt, as in older versions of ggml."
     SECOND_PASS = "The decoder's blocks were dumped from another pass than the one that gave the logits and tokens."
 
     @property
     def id(self) -> str:
         return self.name.lower().replace("_", "-")
+
+
+WIDENING = (Convention.DIRECT_DFT, Convention.SHORT_BATCHES, Convention.ALL_BATCHES, Convention.SECOND_PASS)
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,9 @@ class Figures:
     limit: float | None = None
     row_limit: float | None = None
     limit_origin: str = ""
+    share_of_limits: float | None = (
+        None  # of the statistic that is nearest to its limit. Over 1, the gate does not hold
+    )
     accumulated: Distance | None = None  # from the audio
     quantisation: Distance | None = None  # of the reference on the file's weights
     logits: LogitAgreement | None = None
@@ -110,6 +117,7 @@ class Figures:
 @dataclass(frozen=True, kw_only=True)
 class GateResult(Figures):
     status: Status
+    is_right_for_its_input: bool = False  # which an inherited gate can be too
     causes: tuple[str, ...] = ()  # fault ids; `a|b` where this input cannot tell two apart
 
     @property
@@ -118,7 +126,7 @@ class GateResult(Figures):
 
     @property
     def severity(self) -> tuple[int, float]:
-        return self.status.rank, self.error.rel_l2 / (self.limit or 1) if self.error else 0
+        return self.status.rank, self.share_of_limits or 0
 
 
 @dataclass(frozen=True)
@@ -130,7 +138,8 @@ class Fault:
     suspects: tuple[str, ...] = ()  # the cause's id; or several ids, which this audio cannot tell apart
     remedy: str = ""
     first_row: int | None = None
-    value: float | None = None
+    value: float | str | None = None  # what the port has
+    right_value: float | None = None
     weights: tuple[str, ...] = ()  # the wrong tensor; or several, any of which would give the same
     blame: Blame | None = Blame.PORT  # None for a convention
     audio: str | None = None
@@ -144,11 +153,15 @@ class Fault:
     def weight(self) -> str | None:
         return self.weights[0] if len(self.weights) == 1 else None
 
+    def has_number(self, number: float) -> bool:
+        """As far as two fits agree, which is to a twentieth of the number, or of how wrong it is."""
+        if not isinstance(self.value, float):  # a count is an int
+            return number == self.value
+        return abs(self.value - number) <= 0.05 * min(abs(number), abs(number - (self.right_value or 0)))
+
     def has_the_details_of(self, other: "Fault") -> bool:
-        """The same number, as far as two fits agree; and the same tensor, if in another block."""
-        same_number = self.value == other.value
-        if isinstance(self.value, float) and isinstance(other.value, float):  # a count is an int
-            same_number = math.isclose(self.value, other.value, rel_tol=0.05)
+        """The same value; and the same tensor, if in another block."""
+        same_number = self.has_number(other.value) if isinstance(other.value, float) else self.value == other.value
         ours, theirs = ({re.sub(r"(?<=blocks\.)\d+", "", name) for name in f.weights} for f in (self, other))
         return same_number and (ours == theirs or bool(ours & theirs))
 
@@ -163,6 +176,7 @@ class Evidence(Figures):
     open_question: bool = False  # the dump cannot settle it, and the message says what to dump
     replayed: "Evidence | None" = None  # the gate measured again, with its faults and conventions replayed
     conventions: tuple[Convention, ...] = ()
+    has_drifted: bool = False  # it is right for its input, but that is wrong
     is_absurd: bool = False  # its values are too large for anything that follows to be judged
 
     @classmethod
@@ -193,6 +207,15 @@ class ChangedToken:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """How far the compared tensors of a clip go, in audio tokens or positions."""
+
+    encoder: float = 0  # through the encoder's blocks
+    decoder: float = 0
+    prompt_rows_only: bool = False  # whether the decoder's own rows were compared, but none of a decoding step
+
+
+@dataclass(frozen=True)
 class ClipResult:
     audio: str
     gates: tuple[GateResult, ...]
@@ -201,6 +224,9 @@ class ClipResult:
     screened: dict[str, Screened] = field(default_factory=dict)
     reference_reused: bool = False
     audio_tokens: int = 0
+    streamed: bool = False
+    reach: Reach = Reach()
+    taken_as_given: tuple[str, ...] = ()  # gates that were not selected, and from which others were recomputed
     steps: int = 0  # at which the file's weights were held against the checkpoint's
     changed_tokens: tuple[ChangedToken, ...] = ()
 

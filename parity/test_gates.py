@@ -34,9 +34,9 @@ def _cells(config: pytest.Config) -> Iterator[tuple[str, Options]]:
     if "candidate" in given and len(given.get("audio", ())) != 1:
         raise VoxgateError("--vox-candidate needs exactly one --vox-audio: the clip that the port heard.")
     common = {name: value for name, value in given.items() if name not in MATRIX}
-    models = [(model, common) for model in given.get("model", ["tiny-2507", "tiny-2602"])]
+    models = [(model, common) for model in given.get("model", ["sharp-2507", "sharp-2602"])]
     if not given.keys() & {"model", "stream"}:
-        models.append(("tiny-2602", common | {"stream": True}))
+        models.append(("sharp-2602", common | {"stream": True}))
     clips = given.get("audio", list(map(clip_path, CLIPS)))
     for (model, keywords), kind, clip in product(models, given.get("type", ["auto"]), clips):
         options = from_keywords(Options, keywords | {"type": kind, "audio": clip}, source=model)
@@ -80,7 +80,10 @@ def _outcomes(options: Options, selected: Collection[str]) -> dict[str, tuple[st
         return {"": ("fail", printable(f"Could not run: {error}"))}
     verdict = ("pass" if report.passed else "fail", verdict_text(report))
     outcomes: dict[str, tuple[str, str]] = {
-        result.name: (result.status, printable(f"{result.status}: {result.message}"))
+        result.name: (
+            "pass" if result.is_right_for_its_input else "fail",
+            printable(f"{result.status}: {result.message}"),
+        )
         for result in report.gates
         if result.status is not Status.ABSENT
     }

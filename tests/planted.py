@@ -86,10 +86,11 @@ def in_one_piece(patcher):
     wrap(patcher, realtime.Stream, "_consume", consume)
 
 
-def htk_filters(filters):
+def htk_filters(filters, normalised=True):
     edges = 700 * (np.geomspace(1, 1 + 8000 / 700, len(filters) + 2) - 1)
     hz, low, middle, high = np.arange(201) * 40.0, *(edges[n : n + len(filters), None] for n in range(3))
-    return np.minimum((hz - low) / (middle - low), (high - hz) / (high - middle)).clip(0) * 2 / (high - low)
+    triangles = np.minimum((hz - low) / (middle - low), (high - hz) / (high - middle)).clip(0)
+    return triangles * 2 / (high - low) if normalised else triangles
 
 
 def unnormalised(filters):
@@ -378,6 +379,8 @@ PLANTS = [
     Plant("mel-window-symmetric", "2602", MEL, tensors(lambda _: np.hanning(400), "frontend.window")),
     Plant("mel-fft-512", "2507", MEL, patch=fft_512),
     Plant("mel-filterbank-htk", "2507", MEL, tensors(htk_filters, "*filterbank")),
+    Plant("mel-filterbank-htk-unnormalised", "2507", MEL,
+          tensors(lambda filters: htk_filters(filters, normalised=False), "*filterbank")),
     Plant("mel-filterbank-unnormalised", "2602", MEL, tensors(unnormalised, "*filterbank")),
     Plant("mel-natural-log", "2507", MEL, patch=natural_log),
     Plant("mel-edges-zero-padded", "2507", MEL,

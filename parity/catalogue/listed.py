@@ -36,7 +36,9 @@ def _frontend() -> Iterator[KnownFault]:
     yield _fault(MEL, "mel-fft-512", "Use a true 400-point FFT; padding to 512 moves every bin.",
                  p.call(torch.stft, p.stft_512), p.filterbank(bins=257))
     yield _fault(MEL, "mel-filterbank-htk", "Use Slaney's mel scale, as in frontend.mel_filterbank.",
-                 p.filterbank(scale="htk"), p.filterbank(scale="htk", norm=None))
+                 p.filterbank(scale="htk"))
+    yield _fault(MEL, "mel-filterbank-htk-unnormalised", "Use Slaney's mel scale, and normalise the filters' areas.",
+                 p.filterbank(scale="htk", norm=None))
     yield _fault(MEL, "mel-filterbank-unnormalised", "Normalise the filters' areas, as in frontend.mel_filterbank.",
                  p.filterbank(norm=None))
     yield _fault(MEL, "mel-natural-log", "Take log10 of the mel energies.",

@@ -1,4 +1,4 @@
-"""The faults that change how many rows a gate has. They are tried only where the length is wrong."""
+"""The faults in how much of the audio a port has. Most change a gate's length, and are tried only where it is wrong."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,6 +33,18 @@ def _continued(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
 
 def _reflected(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
     return run(F.pad(samples, (0, max(frames * HOP, _LEFT + len(case.samples)) - len(samples))))[:frames]
+
+
+def _later_samples_silent(case: Case, run: Run, samples: Tensor) -> Tensor:
+    first_chunk = CHUNK_SAMPLES // HOP
+    silenced = run(F.pad(samples[:CHUNK_SAMPLES], (0, len(samples) - CHUNK_SAMPLES)))
+    return torch.cat([run(samples)[:first_chunk], silenced[-1].expand_as(silenced[first_chunk:])])
+
+
+def _later_frames_zero(case: Case, run: Run, samples: Tensor) -> Tensor:
+    mel = run(samples).clone()
+    mel[CHUNK_SAMPLES // HOP :] = 0
+    return mel
 
 
 def _pooled(frames: Tensor) -> Tensor:
@@ -76,6 +88,9 @@ CHUNK_SURPLUS = KnownFault("padding-chunk-surplus",
                            needs="a clip of exactly 30 s, in some ports. Use --thorough to test that")
 CHUNK_MISSING = KnownFault("padding-chunk-missing", "Fill the last chunk with silence; do not drop it.", MEL,
                            needs="a clip of over 30 s")
+CHUNK_SILENT = KnownFault("chunk-silent", "Give the encoder every chunk's own audio: it hears only the first.", MEL,
+                          (p.around(_later_samples_silent), p.around(_later_frames_zero)),
+                          needs="a clip of over 30 s")
 STRIDED = KnownFault("stem-both-stride-2", "Only the second convolution has stride 2.", STEM,
                      (_first_convolution_strided(2), _first_convolution_strided(1)))
 POOLED = KnownFault("proj-pooled", "Stack four frames into a token; do not pool them as well.",
@@ -93,6 +108,7 @@ RESIZING = [
     MISCOUNTED,
     CHUNK_SURPLUS,
     CHUNK_MISSING,
+    CHUNK_SILENT,
     STRIDED,
     POOLED,
 ]

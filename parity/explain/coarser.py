@@ -85,7 +85,7 @@ def _could_be(replayer: Replayer, region: Region, coarser: Hypothesis) -> bool:
     """Whether the region holds under it. ARM's sums are slow to replay, so its error must also be of their size."""
     stride = _stride(replayer, region)
     outputs = replayer.under(coarser, region).replay(region, coarser.variations, stride)
-    at = Comparison.of(region, strided(stride, replayer.found(region)), outputs)
+    at = Comparison.of(replayer, region, outputs, stride)
     is_on_arm = coarser.arithmetic[region.gate.side] is Rounding.GGML_ARM
     return at.holds and not (is_on_arm and at.error.rel_l2 < at.limits.noise / 4)
 

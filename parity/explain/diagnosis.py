@@ -5,8 +5,9 @@ all of them or only in those, so both are tried. A gate whose input is unknown i
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from voxgate.model.gates import Axis, Side
 from voxgate.parity.catalogue.symptoms import COARSER
@@ -17,7 +18,7 @@ from voxgate.parity.measure.comparison import evidence_of
 from voxgate.parity.measure.head import could_come_from_the_head
 from voxgate.parity.reference import IDS
 from voxgate.parity.replay import Form, Hypothesis, KnownFault, Region
-from voxgate.parity.result import Evidence, Fault
+from voxgate.parity.result import Convention, Evidence, Fault
 
 _SEARCHES_IN_VAIN = 3  # in one stack, after which its other blocks are only replayed with the faults already named
 
@@ -31,13 +32,16 @@ class Hypotheses:
     where_seen: Hypothesis  # the same, with each fault only in the stages that showed it
 
 
-def diagnose(measured: Measured, naming: bool) -> tuple[dict[str, Evidence], Hypotheses]:
-    return _Rounds(measured, naming).run()
+def diagnose(
+    measured: Measured, naming: bool, conventions: Collection[Convention]
+) -> tuple[dict[str, Evidence], Hypotheses]:
+    """`conventions` are those that the user has declared, and that need no proof."""
+    return _Rounds(measured, naming, conventions).run()
 
 
 class _Rounds:
-    def __init__(self, measured: Measured, naming: bool) -> None:
-        self.measured, self.replayer, self.naming = measured, measured.replayer, naming
+    def __init__(self, measured: Measured, naming: bool, conventions: Collection[Convention]) -> None:
+        self.measured, self.replayer, self.naming, self.conventions = measured, measured.replayer, naming, conventions
         self.declared = self.known = measured.replayer.declared
         self.explained: dict[str, Hypothesis] = {}
         self.causes: dict[Form, Cause] = {}
@@ -64,16 +68,15 @@ class _Rounds:
             return (gate.following(wrong_inputs) for gate in wrong)
         if not all(gate.error for gate in gates):
             return map(Evidence.with_unnamed_fault, wrong)
-        error = max(gate.error.rel_l2 for gate in wrong if gate.error)
-        holding = filter(self.measured.holds, self.measured.regions)
-        beside = [other for other in holding if other.gate.is_activation and other.stage.host == region.stage.host]
-        explainer = Explainer(self.replayer, region, error, beside)
+        explainer = Explainer(self.measured, region, self.conventions)
         explanation = self._explain(explainer, region)
         if explanation.proved:
             return self._of_explained(region, explanation, explainer.compare(explanation.hypothesis))
         for form in explanation.hypothesis.forms:
             self.unproved.setdefault(form.fault, wrong[0])
-        return (self._of_unexplained(region, gate) for gate in wrong)
+        is_first = all(name in self.explained for name in takewhile(region.gate.name.__ne__, self.measured.gates))
+        unproved = explainer.unproved_convention(self.known) if is_first else None
+        return (self._of_unexplained(region, gate, unproved) for gate in wrong)
 
     def _starts(self, region: Region) -> list[Hypothesis]:
         """With none of the faults named so far, with each wherever it could be, and with each only where it was."""
@@ -139,12 +142,13 @@ class _Rounds:
                 gate = gate.following(ancestors)
             yield replace(gate, faults=tuple(faults), replayed=again, conventions=(*gate.conventions, *conventions))
 
-    def _of_unexplained(self, region: Region, gate: Evidence) -> Evidence:
+    def _of_unexplained(self, region: Region, gate: Evidence, unproved: Convention | None) -> Evidence:
         if self._may_be_another_branch(region, gate):
             message = "It does not fit the guessed tokens, but the port may have chosen others: dump `tokens`."
             return Evidence(gate.name, message, open_question=True, conventions=gate.conventions)
         hint = hints.for_unexplained(self.measured, region, self.replayer.graph[gate.name])
-        return replace(gate, message=f"{gate.message} {hint}".strip()).with_unnamed_fault()
+        sentences = gate.message, hint, unproved and hints.to_declare(unproved)
+        return replace(gate, message=" ".join(filter(None, sentences))).with_unnamed_fault()
 
     def _may_be_another_branch(self, region: Region, evidence: Evidence) -> bool:
         """Whether the gate may follow from other tokens than those that were guessed."""
@@ -158,4 +162,4 @@ class _Rounds:
         if decoding.closest_dropped[gate.step] > max(choice.allowed for choice in choices):
             return False
         at = compare(self.replayer, region, self.declared).row(region.gates.index(gate))
-        return could_come_from_the_head(case, at, at.limits)
+        return could_come_from_the_head(case, at)

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import EMBEDDED, MEL, Gate, inside
-from voxgate.parity.measure import Limits, Measured, blame, distance
+from voxgate.parity.measure import Measured, blame, distance
 from voxgate.parity.measure.decoding import nearest_ids
 from voxgate.parity.replay import Region, Replayer
 from voxgate.parity.replay.executor import unchanged
+from voxgate.parity.result import Convention
 
 
 def _changes(mel: Tensor) -> Tensor:
@@ -33,6 +34,13 @@ def _has_other_weights(replayer: Replayer, found: Tensor, clean: Tensor) -> bool
     return is_close and nearest_ids(replayer.case, found) == replayer.ids[: len(found)].tolist()
 
 
+def to_declare(convention: Convention) -> str:
+    return (
+        f"It would fit under the wider limit of the convention {convention.id}, but its error does not show that one. "
+        f"If the port has it, pass --allow {convention.id}."
+    )
+
+
 def for_unexplained(measured: Measured, region: Region, gate: Gate) -> str:
     replayer, evidence = measured.replayer, measured.gates[gate.name]
     if gate.step is not None:
@@ -44,8 +52,8 @@ def for_unexplained(measured: Measured, region: Region, gate: Gate) -> str:
     if gate.name not in (MEL, EMBEDDED) and len(replayer.segment(region).blocks) > 1:
         return "Dump the blocks before it to place the fault."
     found, (clean,) = replayer.found(region), replayer.replay(region, [unchanged])
-    limits = Limits(evidence.limit or 0, evidence.row_limit or 0)
-    if found.shape == clean.shape and limits.allow(distance(found.reshape(found.shape[::-1]).T, clean)):
+    transposed = found.reshape(found.shape[::-1]).T
+    if found.shape == clean.shape and distance(transposed, clean).rel_l2 <= (evidence.limit or 0):
         return "It is transposed: its values are right, but they lie in the order [width, time]."
     if gate.name == MEL and _is_other_audio(found, clean):
         return "Its loudness does not follow this clip's: was the dump made from other audio?"

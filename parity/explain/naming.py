@@ -1,26 +1,23 @@
 """Explain one wrong region.
 
 The searches only propose hypotheses. One is proved if the region holds under it, each of its faults is present by its
-signature, what is left is only noise, and the other gates of the same block still hold.
+signature, what is left is only noise, and no gate that holds contradicts it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
 
-from voxgate.model.arithmetic import Arithmetic, Rounding
-from voxgate.model.gates import MEL
+from voxgate.model.arithmetic import Arithmetic
 from voxgate.parity import policy
-from voxgate.parity.explain import signatures
+from voxgate.parity.explain import conventions, signatures
 from voxgate.parity.explain.coarser import coarser_rounding
 from voxgate.parity.explain.search import Search
 from voxgate.parity.explain.wide_search import MOST_BLOCKS, WideSearch
-from voxgate.parity.measure import Comparison, compare, distances
+from voxgate.parity.measure import Comparison, Measured, compare, distances
 from voxgate.parity.measure.head import could_come_from_the_head
 from voxgate.parity.replay import Form, Hypothesis, KnownFault, Region, Replayer
-from voxgate.parity.replay.rounding import FORMATS
 from voxgate.parity.result import Convention, Evidence, Fault, Screened
 
 
@@ -43,7 +40,8 @@ class Cause:
     def fault_at(self, gate: Evidence) -> Fault:
         ids, remedy = tuple(one.id for one in self.suspects), " Or: ".join(one.remedy for one in self.suspects)
         first_row = gate.first_row if self.first_row is None else self.first_row
-        return Fault(gate.name, gate.message, ids, remedy, first_row, self.form.value, self.weights)
+        right_value = self.form.number.right if self.form.number else None
+        return Fault(gate.name, gate.message, ids, remedy, first_row, self.form.value, right_value, self.weights)
 
 
 @dataclass(frozen=True)
@@ -67,10 +65,13 @@ def is_only_noise(at: Comparison, error_before: float) -> bool:
 
 
 class Explainer:
-    def __init__(self, replayer: Replayer, region: Region, error: float, beside: Sequence[Region]) -> None:
-        """`beside` are the gates of the same block that hold, which a cause must leave as they are."""
-        self.replayer, self.region, self._beside = replayer, region, beside
-        self._error = math.inf if region.has_wrong_length else error
+    def __init__(self, measured: Measured, region: Region, declared: Collection[Convention]) -> None:
+        self.replayer, self.region, self._declared = measured.replayer, region, declared
+        errors = (measured.gates[gate.name].error for gate in region.gates)
+        self._error = math.inf if region.has_wrong_length else max(error.rel_l2 for error in errors if error)
+        # A cause must leave these as they are: the gates that hold in the same block, or in any stage on the way.
+        hosts, holding = self.replayer.segment(region).hosts, filter(measured.holds, measured.regions)
+        self._beside = [other for other in holding if other.gate.is_activation and other.stage.host in hosts]
         self._last: dict[Hypothesis, Comparison] = {}
 
     def compare(self, hypothesis: Hypothesis) -> Comparison:
@@ -82,7 +83,7 @@ class Explainer:
         """Imitations can only widen the limits, so what is far within the float32 floor needs none."""
         replayer, region = self.replayer, self.region
         if hypothesis.arithmetic == Arithmetic() and (region.gate.stack or region.gate.step is not None):
-            at = Comparison.of(region, replayer.found(region), replayer.replay(region, [hypothesis.exact]))
+            at = Comparison.of(replayer, region, replayer.replay(region, [hypothesis.exact]))
             if at.holds and at.error.rel_l2 < min(policy.TENSOR_FLOOR, self._error) / policy.LEAST_REDUCTION:
                 return at
         return compare(replayer, region, hypothesis)
@@ -121,34 +122,26 @@ class Explainer:
         return Explanation(tried[-1], proved=False)
 
     def _widened(self, hypothesis: Hypothesis) -> Iterator[Hypothesis]:
-        """Coarser rounding goes first, since it is proved, where a convention is only known to be possible."""
         if coarser := coarser_rounding(self.replayer, self.region, hypothesis):
             yield coarser
         yield from self._with_conventions(hypothesis)
 
     def _with_conventions(self, hypothesis: Hypothesis) -> Iterator[Hypothesis]:
-        """The fewest first."""
-        segment, arithmetic = self.replayer.segment(self.region), hypothesis.arithmetic
-        decoded = self.replayer.has_decoder_gates
-        causal = [block for block in segment.blocks if block.stack and block.stack.rope_theta]
-        possible = {
-            Convention.DIRECT_DFT: MEL in segment.names,
-            Convention.SHORT_BATCHES: any(FORMATS[arithmetic[block.side]].like_ggml for block in causal),
-            Convention.SECOND_PASS: not self.region.gate.is_activation and decoded and arithmetic.dec != Rounding.F32,
-        }
-        open_ones = [one for one in possible if possible[one] and one not in hypothesis.conventions]
-        if len(open_ones) > 1 and not self._holds(hypothesis.with_conventions(*open_ones)):
-            return
-        for count in range(1, len(open_ones) + 1):
-            for conventions in combinations(open_ones, count):
-                yield hypothesis.with_conventions(*conventions)
+        return conventions.widened(self.replayer, self.region, hypothesis, self._declared)
+
+    def unproved_convention(self, hypothesis: Hypothesis) -> Convention | None:
+        """One under which the region would hold, had it been declared."""
+        options = conventions.possible(self.replayer, self.region, hypothesis)
+        return next((one for one in options if self._holds(hypothesis.with_conventions(one))), None)
 
     def _holds(self, hypothesis: Hypothesis) -> bool:
         at = self.compare(hypothesis)
         if at.holds and self.replayer.under(hypothesis, self.region) is not self.replayer:
             # Another pass may feed the head another input, but the head itself must be as right as ever.
-            isolated = Comparison.of(self.region, at.found, self.replayer.replay(self.region, hypothesis.variations))
-            return could_come_from_the_head(self.replayer.case, at, isolated.limits)
+            isolated = Comparison.of(
+                self.replayer, self.region, self.replayer.replay(self.region, hypothesis.variations)
+            )
+            return could_come_from_the_head(self.replayer.case, isolated)
         return at.holds
 
     def _prove(
@@ -169,5 +162,5 @@ class Explainer:
         if not causes:
             return Explanation(hypothesis) if self._holds(hypothesis) else None
         proved = is_only_noise(self.compare(hypothesis), self._error)
-        fits_the_block = proved and all(compare(self.replayer, other, hypothesis).holds for other in self._beside)
-        return Explanation(hypothesis, True, tuple(causes)) if fits_the_block else None
+        fits_the_others = proved and all(compare(self.replayer, other, hypothesis).holds for other in self._beside)
+        return Explanation(hypothesis, True, tuple(causes)) if fits_the_others else None

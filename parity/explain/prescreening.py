@@ -58,5 +58,6 @@ def sample(measured: Measured, region: Region, hypothesis: Hypothesis, forms: Se
     else:
         clean, *outputs = replayer.replay(region, list(map(_on_first_tokens, variations(hypothesis, forms))), stride)
     faulty = dict(zip(forms, outputs[policy.NOISE_SAMPLES :], strict=True))
-    replays = Replays(strided(stride, found)[:, : clean.shape[1]], clean, outputs[: policy.NOISE_SAMPLES], faulty)
+    found = region.centred(strided(stride, found)[:, : clean.shape[1]])
+    replays = Replays(found, clean, outputs[: policy.NOISE_SAMPLES], faulty)
     return GateSample(region.gate.name, replays)

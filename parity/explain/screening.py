@@ -133,6 +133,16 @@ def _with_fault(measured: Measured, shown: Hypotheses, gate: Evidence, suspects:
     return replace(figures, faults=faults, replayed=holding, conventions=gate.conventions)
 
 
+def _in_no_screened_gate(
+    measured: Measured, shown: Hypotheses, wanted: list[Form], tried: list[Form]
+) -> Iterator[Form]:
+    """The faults that could be under the limits of a gate that holds, but too many blocks away to be looked for."""
+    untried = [form for form in wanted if form not in tried]
+    for region in measured.regions:
+        if region.gate.name in shown.by_gate:
+            yield from applicable(measured.replayer, region, _hypothesis_at(shown, region.gate.name), untried)
+
+
 def screen(
     measured: Measured, diagnosed: dict[str, Evidence], shown: Hypotheses
 ) -> tuple[dict[str, Evidence], dict[str, Screened]]:
@@ -153,5 +163,6 @@ def screen(
     caution = [Screened.NOT_EXERCISED, Screened.ABSENT, Screened.CANNOT_TELL, Screened.PRESENT]
     others = [(form.fault.id, estimate(samples, {form: 1}, known).verdict) for form in forms if form not in known]
     verdicts = dict(sorted(others, key=lambda item: caution.index(item[1])))
+    unscreened = {form.fault.id: Screened.CANNOT_TELL for form in _in_no_screened_gate(measured, shown, wanted, usual)}
     found = {form.fault.id: Screened.PRESENT for form in (*known, *shown.known.forms)}
-    return gates, verdicts | found
+    return gates, verdicts | unscreened | found

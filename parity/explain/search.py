@@ -10,16 +10,16 @@ from functools import cached_property
 from itertools import combinations
 
 from voxgate.model.gates import MEL, Side
-from voxgate.model.hparams import HOP, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, HOP, TOKEN_SAMPLES
 from voxgate.parity.catalogue.listed import listed
 from voxgate.parity.catalogue.numbers import position_offset
 from voxgate.parity.catalogue.resampler import RESAMPLER_FORMS
-from voxgate.parity.catalogue.resizing import cut_after, resizing_forms
+from voxgate.parity.catalogue.resizing import CHUNK_SILENT, cut_after, resizing_forms
 from voxgate.parity.catalogue.rows import Misplaced
 from voxgate.parity.catalogue.structure import skipping
 from voxgate.parity.explain import fitting, signatures
 from voxgate.parity.explain.residuals import Fit, Residuals
-from voxgate.parity.measure import distances
+from voxgate.parity.measure import Comparison, distances
 from voxgate.parity.replay import Form, Hypothesis, Region, Replayer, strided
 
 RIVALS = 5
@@ -45,10 +45,10 @@ def applicable(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms
 def misplaced(replayer: Replayer, region: Region, hypothesis: Hypothesis) -> Misplaced:
     """Beside all of the reference's rows, even if a right port need not dump them all."""
     to_the_end = replace(region, has_wrong_length=True)
-    clean, *imitations = replayer.replay(to_the_end, hypothesis.variations)
-    found, limits = replayer.found(region), distances.Limits.derive(clean, imitations)
-    count = min(len(found), len(clean))
-    return Misplaced(region.stage, found, clean, distances.wrong_rows(found[:count], clean[:count], limits.above_noise))
+    outputs = replayer.replay(to_the_end, hypothesis.variations)
+    at = Comparison.of(replayer, region, outputs)
+    wrong = distances.wrong_rows(at.found, at.clean, at.limits.above_noise)
+    return Misplaced(region.stage, replayer.found(region), outputs[0], wrong)
 
 
 def sampled_rows(region: Region) -> int:
@@ -106,6 +106,8 @@ class Search:
                 yield skipping(block)
         if region.gate.name == MEL and case.rules.pads_to_chunks and region.until < case.audio_tokens:
             yield cut_after(region.rows.stop)
+        if case.rules.pads_to_chunks and len(case.samples) > CHUNK_SAMPLES:
+            yield from CHUNK_SILENT.forms
         if region.gate.step is not None:
             yield from map(position_offset(Side.DECODER, len(case.prompt)).at, (1, -1))
 

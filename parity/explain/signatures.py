@@ -29,6 +29,7 @@ class Replays:
     clean: Tensor
     imitations: Sequence[Tensor]
     faulty: dict[Form, Tensor]
+    stride: int = 1
 
 
 class GateSample:
@@ -125,7 +126,7 @@ def replays(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: S
     stride = 1 if region.has_wrong_length else stride_for(found)
     clean, *outputs = replayer.under(hypothesis, region).replay(region, variations(hypothesis, forms), stride)
     signatures = dict(zip(forms, outputs[policy.NOISE_SAMPLES :], strict=True))
-    return Replays(strided(stride, found), clean, outputs[: policy.NOISE_SAMPLES], signatures)
+    return Replays(strided(stride, found), clean, outputs[: policy.NOISE_SAMPLES], signatures, stride)
 
 
 def sample(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms: Sequence[Form]) -> GateSample:

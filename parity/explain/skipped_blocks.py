@@ -14,7 +14,7 @@ from voxgate.parity.catalogue.structure import skipping
 from voxgate.parity.explain import signatures
 from voxgate.parity.explain.diagnosis import Hypotheses
 from voxgate.parity.explain.naming import Cause, is_only_noise
-from voxgate.parity.measure import Limits, Measured, compare, distance
+from voxgate.parity.measure import Comparison, Limits, Measured, compare
 from voxgate.parity.measure.isolating import influence
 from voxgate.parity.reference import Stage
 from voxgate.parity.replay import Hypothesis, Region, Replayer
@@ -41,8 +41,10 @@ def _open_blocks(
         return {}
     replays = signatures.replays(replayer, region, hypothesis, list(forms.values()))
     samples, left_open = [signatures.GateSample(region.gate.name, replays)], {}
+    at = Comparison.of(replayer, region, [replays.clean, *replays.imitations], replays.stride)
     for block, form in forms.items():
-        if limits.allow(distance(replays.found, replays.faulty[form])):
+        as_skipped = at.beside(replays.faulty[form])
+        if as_skipped.holds or as_skipped.may_be_chance:
             estimate = signatures.estimate(samples, {form: 1})
             ruled_out = estimate.verdict is Screened.ABSENT and estimate.share < policy.HALFWAY
             if not ruled_out and estimate.verdict is not Screened.NOT_EXERCISED:

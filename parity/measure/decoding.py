@@ -38,9 +38,9 @@ def nearest_ids(case: Case, embedded: Tensor) -> list[int]:
     return ids.gather(0, torch.stack([found.values for found in nearest]).argmin(0)[None])[0].tolist()
 
 
-def own_prompt(case: Case, reader: Reader, audio_rows: int, judged: bool) -> list[int]:
+def own_prompt(case: Case, reader: Reader, audio_rows: int) -> list[int]:
     """The prompt that the port dumped, if the decoder can run on it."""
-    wanted, dumped = case.rules.prompt_for(case.prompt, audio_rows), reader.ids_if_sound(PROMPT) if judged else None
+    wanted, dumped = case.rules.prompt_for(case.prompt, audio_rows), reader.ids_if_sound(PROMPT)
     return dumped if dumped and len(dumped) < case.rules.longest_prompt(wanted, audio_rows) else wanted
 
 

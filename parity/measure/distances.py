@@ -1,13 +1,11 @@
-"""Distances between tensors, and the limits on them."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+"""Distances between tensors, and where an error sits."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.parity import policy
+from voxgate.parity.replay.region import centred
 from voxgate.parity.result import Distance, LogitAgreement
 
 _HEAT_CELLS = (120, 48)
@@ -28,41 +26,17 @@ def row_errors(found: Tensor, reference: Tensor) -> Tensor:
 
 
 def distance(found: Tensor, reference: Tensor) -> Distance:
+    """Each row is weighed by its own size, so that a huge row does not decide for the others."""
     difference = (found - reference).abs_()
-    rows = _norms(difference)
-    relative = rows.norm() / _norms(reference).norm().clamp(min=1e-30)
-    worst = (rows / row_sizes(reference)).max()
-    return Distance(float(relative), float(worst), float(difference.max()), float(difference.mean(dtype=torch.float64)))
+    rows = _norms(difference) / row_sizes(reference)
+    overall, largest = rows.square().mean().sqrt(), difference.max()
+    return Distance(float(overall), float(rows.max()), float(largest), float(difference.mean(dtype=torch.float64)))
 
 
-@dataclass(frozen=True)
-class Limits:
-    tensor: float
-    row: float
-    noise: float = 0  # the worst imitation's error, for the tensor and for a row
-    row_noise: float = 0
-
-    @classmethod
-    def derive(cls, reference: Tensor, imitations: Sequence[Tensor], each_row_alone: bool = False) -> "Limits":
-        # An imitation that overflows must not allow everything.
-        errors = [distance(rows if rows.isfinite().all() else reference, reference) for rows in imitations]
-        row_noise = max((found.worst_row for found in errors), default=0.0)
-        noise = row_noise if each_row_alone else max((found.rel_l2 for found in errors), default=0.0)
-        tensor, row = max(policy.TENSOR_FLOOR, policy.MARGIN * noise), max(policy.ROW_FLOOR, policy.MARGIN * row_noise)
-        return cls(tensor, row, noise, row_noise)
-
-    @property
-    def above_noise(self) -> float:
-        """The error from which on a row stands out, even if it is within the limit for rows."""
-        return max(policy.TENSOR_FLOOR, policy.MARGIN * self.row_noise)
-
-    def allow(self, found: Distance) -> bool:
-        return found.rel_l2 <= self.tensor and found.worst_row <= self.row
-
-    def breach(self, found: Distance) -> str:
-        if found.rel_l2 > self.tensor:
-            return f"It is off by {found.rel_l2:.1e}, over its limit of {self.tensor:.1e}."
-        return f"Its worst row is off by {found.worst_row:.1e}, over the limit of {self.row:.1e}."
+def between_logits(found: Tensor, reference: Tensor) -> Distance:
+    """The relative errors are of the centred logits. The absolute ones, which a tolerance file bounds, are not."""
+    relative, absolute = distance(centred(found), centred(reference)), distance(found, reference)
+    return Distance(relative.rel_l2, relative.worst_row, absolute.max_abs, absolute.mean_abs)
 
 
 def agreement(found: Tensor, reference: Tensor) -> LogitAgreement:
@@ -75,11 +49,10 @@ def wrong_rows(found: Tensor, reference: Tensor, limit: float) -> list[int]:
     return (row_errors(found, reference) > limit).nonzero().flatten().tolist()
 
 
-def whereabouts(found: Tensor, reference: Tensor, limits: Limits) -> tuple[int | None, str]:
-    """The first wrong row, and in words where the error sits."""
+def whereabouts(found: Tensor, reference: Tensor, wrong: list[int]) -> tuple[int | None, str]:
+    """The first of the `wrong` rows, and in words where the error sits."""
     errors = row_errors(found, reference)
-    wrong = wrong_rows(found, reference, limits.row) or wrong_rows(found, reference, limits.above_noise)
-    shares = (found - reference).double().square().sum(0)
+    shares = ((found - reference) / row_sizes(reference)[:, None]).square().sum(0)
     top, channels = (shares / shares.sum()).topk(min(3, len(shares)))
     if top.sum() > 0.5:
         across = f"{top.sum():.0%} of it in channels {', '.join(map(str, channels.tolist()))}"

@@ -7,7 +7,7 @@ again while nothing that it depends on changes.
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -15,10 +15,11 @@ from torch import Tensor
 from voxgate.model.arithmetic import Rounding
 from voxgate.model.gates import EMBEDDED
 from voxgate.parity import policy
-from voxgate.parity.measure.comparison import Comparison, evidence_of
-from voxgate.parity.measure.distances import Limits, distance
+from voxgate.parity.measure.comparison import Comparison, evidence_of, settled
+from voxgate.parity.measure.distances import distance
 from voxgate.parity.reference import Stage
 from voxgate.parity.replay import Region, Replayer, Trace
+from voxgate.parity.replay.replayer import Group
 from voxgate.parity.replay.trace import digest_rows
 from voxgate.parity.result import Distance, Evidence
 from voxgate.support import cache
@@ -26,8 +27,9 @@ from voxgate.support import cache
 
 def agrees(drift: Distance | None) -> bool:
     """Whether a gate is so close to the reference's own pass that there is no error left to isolate."""
-    limits = Limits(policy.TENSOR_FLOOR / policy.WELL_UNDER, policy.ROW_FLOOR / policy.WELL_UNDER)
-    return drift is not None and limits.allow(drift)
+    if drift is None:
+        return False
+    return policy.WELL_UNDER * max(drift.rel_l2 / policy.TENSOR_FLOOR, drift.worst_row / policy.ROW_FLOOR) <= 1
 
 
 def influence(trace: Trace, block: Stage, last: Stage, since: int) -> float:
@@ -42,7 +44,7 @@ def _suffices(replayer: Replayer, region: Region, at: Comparison) -> bool:
     if not at.holds:
         return False
     if region.gate.name == EMBEDDED:  # its floor is zero, unless an imitation rounds it
-        return not at.error.max_abs or bool(at.limits.noise)
+        return not at.error.max_abs or bool(at.limits.row_noises.any())
     segment = replayer.segment(region)
     in_float32 = all(replayer.declared.arithmetic[stage.side] is Rounding.F32 for stage in segment.stages)
     if in_float32 or not segment.whole_blocks:
@@ -53,25 +55,24 @@ def _suffices(replayer: Replayer, region: Region, at: Comparison) -> bool:
     return influence(replayer.trace, block, block, region.since) > policy.CLEAR_INFLUENCE * at.limits.row
 
 
-def _isolated(replayer: Replayer, region: Region, found: Tensor, reference_output: Tensor) -> Comparison:
-    outputs: list[Tensor] = []
-    for group in replayer.groups:
-        if not outputs and replayer.trace_stands_in(region) and not replayer.port_inputs(region):
-            outputs = [reference_output]
-        else:
-            outputs += [rows[region.rows] for rows in replayer.carried(group, region.stage)]
-        at = Comparison.of(region, found, outputs)
-        if _suffices(replayer, region, at):
-            break
-    return at
+def _isolated(replayer: Replayer, region: Region, reference_output: Tensor) -> Comparison:
+    def outputs(group: Group) -> list[Tensor]:
+        return [region.centred(rows[region.rows]) for rows in replayer.carried(group, region.stage)]
+
+    first, *others = replayer.groups
+    from_the_audio = replayer.trace_stands_in(region) and not replayer.port_inputs(region)
+    at = Comparison.of(replayer, region, [reference_output] if from_the_audio else outputs(first))
+    for group in others:
+        if not _suffices(replayer, region, at):
+            at = at.widened(outputs(group))
+    return settled(replayer, region, replayer.declared, at)
 
 
-def _with_the_trace(
-    replayer: Replayer, region: Region, found: Tensor, reference_output: Tensor, drift: Distance
-) -> Comparison | None:
-    lengths, floors = (len(found), len(reference_output)), Limits.derive(reference_output, [])
-    at = Comparison(found, reference_output, lengths, floors, drift, isolated=False)
-    return at if replayer.trace_stands_in(region) and _suffices(replayer, region, at) else None
+def _with_the_trace(replayer: Replayer, region: Region, reference_output: Tensor) -> Comparison | None:
+    if not replayer.trace_stands_in(region):
+        return None
+    at = replace(Comparison.of(replayer, region, [reference_output]), isolated=False)
+    return at if _suffices(replayer, region, at) else None
 
 
 def _remembered(key: str, measure: Callable[[], Evidence]) -> Evidence:
@@ -84,7 +85,7 @@ def _remembered(key: str, measure: Callable[[], Evidence]) -> Evidence:
     stored = json.loads((cache.entry("passes", key, write) / "result.json").read_text())
     if fresh or not stored:
         return fresh[0] if fresh else measure()
-    figures = {name: stored[name] for name in ("name", "limit", "row_limit", "limit_origin", "rows")}
+    figures = {name: stored[name] for name in ("name", "limit", "row_limit", "limit_origin", "share_of_limits", "rows")}
     return Evidence(**figures, error=Distance(**stored["error"]), within_limits=True)
 
 
@@ -95,11 +96,11 @@ def measure_activation(
     declared, wanted = replayer.declared, reference_output[region.rows]
 
     def isolate() -> Evidence:
-        return evidence_of(replayer, region, region.gate, _isolated(replayer, region, found, wanted), declared)
+        return evidence_of(replayer, region, region.gate, _isolated(replayer, region, wanted), declared)
 
     if region.has_wrong_length or not (replayer.shortcuts and replayer.is_in_step):
         return isolate()
-    if drift and agrees(drift) and (at := _with_the_trace(replayer, region, found, wanted, drift)):
+    if agrees(drift) and (at := _with_the_trace(replayer, region, wanted)):
         return evidence_of(replayer, region, region.gate, at, declared)
     rounding = declared.arithmetic[region.gate.side], declared.arithmetic.enc, sorted(declared.conventions)
     port = replayer.history, region.stage.given, region.rows, digest_rows(found), len(declared.variations)
@@ -108,7 +109,6 @@ def measure_activation(
 
 
 def compare_logits(replayer: Replayer, region: Region, reference_output: Tensor) -> Comparison:
-    found = replayer.found(region)
-    all_agree = all(agrees(distance(*pair)) for pair in zip(found.split(1), reference_output.split(1), strict=True))
-    at = all_agree and _with_the_trace(replayer, region, found, reference_output, distance(found, reference_output))
-    return at or _isolated(replayer, region, found, reference_output)
+    found, wanted = replayer.found(region), region.centred(reference_output)
+    all_agree = all(agrees(distance(*pair)) for pair in zip(found.split(1), wanted.split(1), strict=True))
+    return (all_agree and _with_the_trace(replayer, region, wanted)) or _isolated(replayer, region, wanted)

@@ -1,6 +1,6 @@
 """A port's text, and which sequences of tokens spell it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from voxgate.parity.reference.prompts import Prompter
 
 _SILENT_TOKENS = 64  # control ids spell nothing, so a text alone sets no end to its tokens
 _LONG_TOKEN = 8  # characters
+_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
 def plain(text: str) -> str:
@@ -38,6 +39,13 @@ class PortText:
     def spell(self, tokens: Iterable[int]) -> str:
         return plain(b"".join(map(self.piece, tokens)).decode(errors="replace"))
 
+    def held_back(self, tokens: Sequence[int]) -> Iterator[str]:
+        """The texts of a port that waits for the rest of a character, or of the tokens that it lies in."""
+        while tokens and tokens[-1] != EOS and self.spell(tokens).endswith(_UNFINISHED):
+            yield plain(self.spell(tokens).rstrip(_UNFINISHED))
+            tokens = tokens[:-1]
+            yield self.spell(tokens)
+
     def usual_tokens_after(self, spelled: bytes, count: int) -> list[int]:
         """How the tokenizer would spell what follows, as a trained model nearly always does."""
         start = len(spelled.decode(errors="replace").replace("\r", "").lstrip())
@@ -46,13 +54,14 @@ class PortText:
 
     def _begins_with(self, spelled: bytes) -> bool:
         """The last character may still lack some bytes."""
-        return self.text.startswith(plain(spelled.decode(errors="replace").removesuffix("\ufffd")))
+        return self.text.startswith(plain(spelled.decode(errors="replace").removesuffix(_UNFINISHED)))
 
-    def is_ended_by(self, token: int, count: int, spelled: bytes) -> bool:
+    def is_ended_by(self, tokens: list[int], spelled: bytes) -> bool:
+        token, count, text = tokens[-1], len(tokens), plain(spelled.decode(errors="replace"))
         if self.runs_on and count in self.counts and token != EOS:
             return self._begins_with(spelled)
         may_end = token == EOS or count in self.counts or (self.cut_short and count > 1)
-        return may_end and self.text == plain(spelled.decode(errors="replace"))
+        return may_end and (self.text == text or (text.endswith(_UNFINISHED) and self.text in self.held_back(tokens)))
 
     def goes_on_after(self, token: int, count: int, spelled: bytes) -> bool:
         return count < self.most_tokens and not (token == EOS and self.eos_must_end) and self._begins_with(spelled)

@@ -15,6 +15,7 @@ from torch import Tensor
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.measure.port_text import PortText
 from voxgate.parity.reference import Case
+from voxgate.parity.replay.region import centred
 from voxgate.parity.replay.tree import Tree
 from voxgate.support.terminal import progress
 
@@ -67,7 +68,7 @@ def spelling_path(
                     longer = spelled + port_text.piece(token)
                     if margin > widest_margin and step not in chosen:
                         break
-                    if port_text.is_ended_by(token, step + 1, longer):
+                    if port_text.is_ended_by([*tokens, token], longer):
                         ended = total + margin, [*tokens, token]
                         if ended < best:
                             best, best_branch = ended, tree.ancestors[parent]
@@ -108,7 +109,7 @@ def likeliest_path(
         for step in range(max(dumped) + 1):
             if step in dumped:
                 closest[step] = dropped
-                error, parents = (logits - dumped[step]).double().norm(dim=1).min(0, keepdim=True)
+                error, parents = centred(logits - dumped[step]).double().norm(dim=1).min(0, keepdim=True)
                 errors[step] = float(error)
                 ids, margin = dumped[step].argmax()[None], margins.new_zeros(1)
             else:

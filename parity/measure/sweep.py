@@ -43,12 +43,18 @@ class Measured:
         case = self.replayer.case
         return None if self.audio is None else case.rules.expected_tokens(case.prompt, len(self.audio))
 
+    @property
+    def taken_as_given(self) -> tuple[str, ...]:
+        """The port's gates from which others were recomputed, and which were not judged themselves."""
+        inputs = {name for region in self.regions for name in self.replayer.port_inputs(region)}
+        return tuple(name for name in self.replayer.port_gates if name in inputs and name not in self.gates)
+
     def holds(self, region: Region) -> bool:
         return all(self.gates[gate.name].within_limits for gate in region.gates)
 
 
 def measure(replayer: Replayer, judged: Collection[str], progress: Progress) -> Measured:
-    """Only the `judged` gates stand in for the reference's, so that none goes unchecked."""
+    """The dumped gates that lead to the `judged` ones take the reference's place too, but are not compared."""
     return _Sweep(replayer.with_only([]), judged, progress).run()
 
 
@@ -61,27 +67,30 @@ class _Sweep:
         self._ordered: set[Side] = set()  # those whose RoPE order is settled
 
     def run(self) -> Measured:
-        judged = [gate for gate in self.replayer.graph if gate.name in self.judged and gate.name != PROMPT]
-        self._through("Judging the encoder", [gate for gate in judged if gate.side is Side.ENCODER])
-        if not any(gate.side is Side.DECODER for gate in judged):
+        graph, dump = self.replayer.graph, self.replayer.reader.dump
+        wanted = graph.with_ancestors(self.judged) - {PROMPT}
+        taken = [gate for gate in graph if gate.name in wanted and (gate.name in dump or gate.name in self.judged)]
+        self._through("Judging the encoder", [gate for gate in taken if gate.side is Side.ENCODER])
+        if not any(gate.side is Side.DECODER for gate in taken):
             return Measured(self.replayer, self.gates, self.region_of)
         audio = self.replayer.exact_value(PROJECTED)
-        by_position = [gate for gate in judged if gate.axis is Axis.POSITION]
+        by_position = [gate for gate in taken if gate.axis is Axis.POSITION]
         found = self._feed_the_decoder(audio, by_position)
-        stepped = [gate for gate in judged if gate.step is not None]
+        stepped = [gate for gate in graph if gate.step is not None and gate.name in dump]
+        stepped *= any(gate.name in self.judged for gate in stepped)  # each step's limit depends on the others' noise
         steps = sorted({gate.step or 0 for gate in stepped} & set(range(len(self.replayer.tokens) + 1)))
         for trace in filter(None, (self.replayer.trace, self.replayer.checkpoint_trace)):
             trace.decode(list(self.replayer.tokens), steps)
         self._through("Judging the decoder", by_position)
         self._measure_logits(stepped, steps, found)
-        gates = {name: self.gates[name] for name in self.replayer.graph.names if name in self.gates}
+        gates = {name: self.gates[name] for name in graph.names if name in self.gates and name in self.judged}
         unreadable = PROMPT in self.judged and self.replayer.reader.ids_if_sound(PROMPT) is None
         return Measured(self.replayer, gates, self.region_of, found, audio, unreadable)
 
     def _feed_the_decoder(self, audio: Tensor, by_position: Sequence[Gate]) -> Decoding:
         """Settle the port's prompt and tokens."""
         reader = self.replayer.reader
-        prompt = decoding.own_prompt(self.replayer.case, reader, len(audio), PROMPT in self.judged)
+        prompt = decoding.own_prompt(self.replayer.case, reader, len(audio))
         replayer = replace(self.replayer, case=replace(self.replayer.case, prompt=prompt))
         dumped = (len(rows) for gate in by_position if (rows := reader.rows_if_sound(gate.name)) is not None)
         found = decoding.listed_tokens(replayer.case, reader, audio)
@@ -94,7 +103,9 @@ class _Sweep:
     def _through(self, label: str, gates: Sequence[Gate]) -> None:
         with shown(label, len(gates), "gates") as advance:
             for gate in gates:
-                self.gates[gate.name], self.region_of[gate.name] = self._measure_activation(gate)
+                evidence, region = self._measure_activation(gate)
+                if gate.name in self.judged:
+                    self.gates[gate.name], self.region_of[gate.name] = evidence, region
                 advance(1)
 
     def _measure_activation(self, gate: Gate) -> tuple[Evidence, Region]:
@@ -116,7 +127,9 @@ class _Sweep:
             until = (first + len(found)) / gate.rows_per_token
             region = Region((gate,), region.stage, first, len(found), False, len(found) == full, first, until)
         drift = _drift(found[:full], reference_output[region.since :])
-        evidence = isolating.measure_activation(replayer, region, found, reference_output, drift)
+        evidence = Evidence(gate.name)
+        if gate.name in self.judged:
+            evidence = isolating.measure_activation(replayer, region, found, reference_output, drift)
         if evidence.error and drift:
             rows = slice(region.since, region.since + len(found[:full]))
             evidence = self._with_quantisation(replace(evidence, accumulated=drift), gate.name, rows)
@@ -170,8 +183,10 @@ class _Sweep:
         if not self.replayer.checkpoint_trace:
             return evidence
         rounded, exact = self.replayer.trace[name][rows], self.replayer.checkpoint_trace[name][rows]
-        logits = distances.agreement(rounded, exact) if name == ALL_LOGITS else None
-        return replace(evidence, quantisation=distances.distance(rounded, exact), quantised_logits=logits)
+        if name != ALL_LOGITS:
+            return replace(evidence, quantisation=distances.distance(rounded, exact))
+        cost, logits = distances.between_logits(rounded, exact), distances.agreement(rounded, exact)
+        return replace(evidence, quantisation=cost, quantised_logits=logits)
 
     def _measure_logits(self, gates: list[Gate], steps: list[int], found: Decoding) -> None:
         replayer, case, sound = self.replayer, self.replayer.case, []
@@ -188,18 +203,19 @@ class _Sweep:
                 self.region_of[gate.name] = Region.of_logits(case, [gate])
         hidden = replayer.port_gates.get(HIDDEN)
         last_isolated = hidden.first + hidden.count - len(case.prompt) if hidden else -1
-        # The limit comes from the worst of all steps that are as isolated as this one.
+        # A step's limit is at least that of the typical step that is as isolated.
         for alike in _split(sound, last_isolated):
             rows = [steps.index(gate.step or 0) for gate in alike]
             reference_output = replayer.trace[ALL_LOGITS][rows]
             at = isolating.compare_logits(replayer, Region.of_logits(case, alike), reference_output)
-            for part in _split(alike, found.sure_steps):
+            for part in _split([gate for gate in alike if gate.name in self.judged], found.sure_steps):
                 region = Region.of_logits(case, part)
                 for n, gate in ((alike.index(gate), gate) for gate in part):
                     evidence = evidence_of(replayer, region, gate, at.row(n), replayer.declared)
                     if evidence.error:
-                        pair = at.found[n : n + 1], reference_output[n : n + 1]
-                        evidence = replace(evidence, accumulated=_drift(*pair), logits=distances.agreement(*pair))
+                        pair = replayer.reader.rows(gate.name), reference_output[n : n + 1]
+                        drift = distances.between_logits(*pair)
+                        evidence = replace(evidence, accumulated=drift, logits=distances.agreement(*pair))
                         evidence = self._with_quantisation(evidence, ALL_LOGITS, slice(rows[n], rows[n] + 1))
                     self.gates[gate.name], self.region_of[gate.name] = evidence, region
 

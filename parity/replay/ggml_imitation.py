@@ -20,7 +20,7 @@ INPUT_ROUNDING: dict[str, Rounder] = {
     for name, kind in TYPES.items()
     if name in WEIGHT_TYPES
 }
-_SUMMED_ROWS = 32
+SUMMED_ROWS = 32
 _LANES = 8
 
 
@@ -53,28 +53,36 @@ def product_in_f16_lanes(seed: Seed, original: Any, x: Tensor, weight: Tensor, b
     return (multiply(windows, weight.flatten(1)) + offset).mT
 
 
-def attention_summed_in_f16(seed: Seed, first_row: int, window: int | None) -> Patch:
+def _summed_in_f16(scores: Tensor, values: Tensor) -> Tensor:
+    """Softmax and sum in one sweep over the keys. The sum is scaled down whenever a score is the highest so far."""
+    peaks = scores.cummax(-1).values
+    weights = (scores - peaks).exp().nan_to_num(0)
+    decays = (-peaks.diff(prepend=peaks[..., :1])).exp().nan_to_num(1)
+    total = values.new_zeros(*scores.shape[:-1], values.shape[-1], dtype=torch.float16)
+    for decay, weight, value in zip(decays.split(1, -1), weights.split(1, -1), values.split(1, -2), strict=True):
+        total.mul_(decay).addcmul_(weight, value)
+    return total / (scores - peaks[..., -1:]).exp().sum(-1, keepdim=True)
+
+
+def attention_summed_in_f16(seed: Seed, rows: slice, window: int | None) -> Patch:
     """When ggml attends for a few rows, it adds up the values in F16, one key after another.
 
-    Over a long prompt that outweighs all its other rounding. It is done here for a sample of the rows from
-    `first_row` on, and each other row takes the error of the next sampled one.
+    Over a long prompt that outweighs all its other rounding. It is done here for a sample of the `rows`, and each
+    other one takes the error of the next sampled one.
     """
 
     def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
         mixed, count = original(q, k, v, **kwargs), q.shape[2]
-        if first_row >= count:
-            return mixed
         at = torch.arange(count, device=q.device)
-        sampled = at[first_row:].flip(0)[:: math.ceil((count - first_row) / _SUMMED_ROWS)].flip(0)
+        if not len(at[rows]):
+            return mixed
+        sampled = at[rows].flip(0)[:: math.ceil(len(at[rows]) / SUMMED_ROWS)].flip(0)
         keys, values = (part[0].repeat_interleave(q.shape[1] // part.shape[1], 0) for part in (k, v))
         visible = (at <= sampled[:, None]) & (at > sampled[:, None] - (window or count))
-        shares = (q[0, :, sampled] @ keys.mT * kwargs["scale"]).masked_fill_(~visible, -math.inf).softmax(-1)
-        scale = 16 * factors(seed, v.shape[-1]).to(v.device)  # clear of F16's smallest numbers
-        total = torch.zeros_like(mixed[0, :, sampled], dtype=torch.float16)
-        for share, value in zip(shares.permute(2, 0, 1)[..., None], (values * scale).transpose(0, 1), strict=True):
-            total.addcmul_(share, value[:, None])
-        drift = total / scale - shares @ values
-        mixed[0, :, first_row:] += drift[:, torch.bucketize(at[first_row:], sampled)]
+        scores = (q[0, :, sampled] @ keys.mT * kwargs["scale"]).masked_fill_(~visible, -math.inf)
+        scale = factors(seed, v.shape[-1]).to(v.device)
+        drift = _summed_in_f16(scores, values * scale) / scale - scores.softmax(-1) @ values
+        mixed[0, :, rows] += drift[:, torch.bucketize(at[rows], sampled)]
         return mixed
 
     return Patch(calls={F.scaled_dot_product_attention: attend})

@@ -37,10 +37,15 @@ class Hypothesis:
         return _Imitated(self, seed)
 
     @property
+    def imitations(self) -> list[Variation]:
+        """All that may set a limit, in the order in which they are drawn."""
+        return list(map(self.imitated, range(policy.MOST_IMITATIONS)))
+
+    @property
     def variations(self) -> list[Variation]:
-        """The exact one, then the imitations that set a limit. In float32 one will do, since the floor decides."""
+        """The exact one, then the first imitations. In float32 one will do, since the floor decides."""
         plain = self.arithmetic == Arithmetic() and not self.conventions
-        return [self.exact, *map(self.imitated, range(1 if plain else policy.IMITATIONS))]
+        return [self.exact, *self.imitations[: 1 if plain else policy.IMITATIONS]]
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,15 @@ def _barely_good_resampler(seed: Seed, case: Case) -> Patch:
     return Patch(around=resampled)
 
 
+def first_summed_in_f16(case: Case, conventions: Collection[Convention]) -> int | None:
+    """The row from which on a ggml port attends for only a few rows at a time, if there is one."""
+    if case.streamed or Convention.ALL_BATCHES in conventions:
+        return 0
+    if Convention.SHORT_BATCHES in conventions:
+        return case.rules.first_in_short_batches(case.prompt)
+    return None if case.rules.token_for_each_audio_row else len(case.prompt)  # a 2507 port's decoding steps
+
+
 def imitation(
     arithmetic: Arithmetic, conventions: Collection[Convention], seed: Seed, case: Case, stage: Stage
 ) -> list[Patch]:
@@ -93,9 +102,7 @@ def imitation(
     if rounding.results:
         return [exact_angles, _rounded_results(rounding.results, seed)]
     found = [exact_angles, _rounded_inputs(rounding, seed)]
-    if rounding.like_ggml and stage.stack and stage.stack.rope_theta:
-        if case.streamed or Convention.SHORT_BATCHES in conventions:
-            found.append(attention_summed_in_f16(seed, 0, stage.stack.window))
-        elif not case.rules.token_for_each_audio_row:  # the rows after its prompt come from decoding steps
-            found.append(attention_summed_in_f16(seed, len(case.prompt), stage.stack.window))
+    first_row = first_summed_in_f16(case, conventions)
+    if rounding.like_ggml and stage.stack and stage.stack.rope_theta and first_row is not None:
+        found.append(attention_summed_in_f16(seed, slice(first_row, None), stage.stack.window))
     return found

@@ -15,6 +15,11 @@ def strided(stride: int, rows: Tensor) -> Tensor:
     return rows[(len(rows) - 1) % stride :: stride]
 
 
+def centred(logits: Tensor) -> Tensor:
+    """Logits are compared without their mean, since a common shift changes no token and no probability."""
+    return logits - logits.mean(-1, keepdim=True)
+
+
 @dataclass(frozen=True)
 class Region:
     """What is compared as one: some rows of a gate, or the logits of several steps as the rows of one tensor."""
@@ -41,6 +46,9 @@ class Region:
     @property
     def rows(self) -> slice:
         return slice(self.first, None if self.has_wrong_length else self.first + self.count)
+
+    def centred(self, rows: Tensor) -> Tensor:
+        return rows if self.gate.is_activation else centred(rows)
 
     def strided(self, stride: int) -> slice:
         """Of the stage's output, the rows that `strided` takes of the port's."""

@@ -78,7 +78,14 @@ class Replayer:
     def found(self, region: Region) -> Tensor:
         """The port's rows."""
         rows = torch.cat([self.reader.rows(gate.name) for gate in region.gates])
-        return rows if region.has_wrong_length else rows[: region.count]
+        return region.centred(rows if region.has_wrong_length else rows[: region.count])
+
+    def start(self, region: Region) -> Tensor | None:
+        """The port's own rows that the region's blocks add to, if it is a block's output and they were dumped."""
+        segment = self.segment(region)
+        if not region.gate.stack or region.has_wrong_length or segment.blocks[0].inputs[0] not in segment.origin:
+            return None
+        return self._given(segment.blocks[0].inputs[0])[region.rows]
 
     def whole(self, name: str) -> Region:
         """Every row of a stage, whether the port dumped them or not."""
@@ -122,7 +129,8 @@ class Replayer:
 
     def replay(self, region: Region, variations: Sequence[Variation], stride: int = 1) -> list[Tensor]:
         """The region's rows in each variation; with a `stride`, those that `strided` takes."""
-        return self._run(region, variations, region.strided(stride)).values[region.stage.gate]
+        outputs = self._run(region, variations, region.strided(stride)).values[region.stage.gate]
+        return list(map(region.centred, outputs))
 
     def hidden(self, variations: Sequence[Variation]) -> list[Tensor]:
         """What the head reads, in each variation."""

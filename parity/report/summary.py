@@ -49,14 +49,21 @@ def headline(report: Report) -> str:
     return f"FAIL at {_place(report.faults[0])}" + (f", and {others} more fault{'s' * (others > 1)}" if others else "")
 
 
+def _in_full(fault: Fault) -> str:
+    """Its ids, its value and its tensors. The value is that of the first id."""
+    first, *others = fault.suspects
+    if fault.value is not None:
+        first += f" ({fault.value!r})" if isinstance(fault.value, str) else f" ({fault.value:g})"
+    tensors = f", in {' or '.join(fault.weights)}" if fault.weights else ""
+    return " or ".join([first, *others]) + tensors
+
+
 def cause_of(fault: Fault) -> str:
     """The sentences on a fault's cause and its remedy, if there is anything to say."""
-    value = "" if fault.value is None else f" ({fault.value:g})"
-    tensors = f", in {' or '.join(fault.weights)}" if fault.weights else ""
     if len(fault.suspects) > 1:
-        return f"Cause: {' or '.join(fault.suspects)}{tensors}, which this audio cannot tell apart. {fault.remedy}"
+        return f"Cause: {_in_full(fault)}, which this audio cannot tell apart. {fault.remedy}"
     if fault.cause:
-        return f"Cause: {fault.cause}{value}{tensors}. {fault.remedy}"
+        return f"Cause: {_in_full(fault)}. {fault.remedy}"
     return "Cause: the file." if fault.blame is Blame.FILE else ""
 
 
@@ -90,6 +97,14 @@ def _changed_tokens(report: Report) -> Iterator[str]:
         )
 
 
+def _open_questions(report: Report) -> Iterator[str]:
+    gates_with: defaultdict[str, list[str]] = defaultdict(list)
+    for result in _having(report, Status.UNDECIDED):
+        gates_with[result.message].append(result.name)
+    for message, names in gates_with.items():
+        yield f"{some(names)} {'are' if len(names) > 1 else 'is'} undecided. {message}"
+
+
 def explanation(report: Report) -> Iterator[str]:
     """Why it did not pass, and what to do; or how much a pass is worth."""
     if report.error:
@@ -98,7 +113,7 @@ def explanation(report: Report) -> Iterator[str]:
         yield from _of_the_file(report)
     yield from report.problems
     yield from numbered_faults(report)
-    yield from (f"{result.name} is undecided. {result.message}" for result in _having(report, Status.UNDECIDED))
+    yield from _open_questions(report)
     if report.passed:
         limits = [
             (result.limit, result.name, clip.audio) for clip in report.clips for result in clip.gates if result.limit
@@ -111,20 +126,33 @@ def explanation(report: Report) -> Iterator[str]:
 def accepted(report: Report) -> Iterator[str]:
     for entry in report.accepted:
         if entry.blame:
-            yield f"Allowed at {entry.gate}: {' or '.join(entry.suspects)}."
+            yield f"Allowed at {entry.gate}: {_in_full(entry)}."
         else:
             yield f"Accepted at {entry.gate}: {entry.message}"
+
+
+def _not_compared(report: Report) -> Iterator[str]:
+    clips_without: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for clip in report.clips:
+        clips_without[tuple(gate.name for gate in clip.gates if gate.status is Status.ABSENT)].append(clip.audio)
+    for absent, clips in clips_without.items():
+        where = f" on {some(clips)}" if len(clips_without) > 1 else ""
+        if absent:
+            yield f"Not compared{where}, since the port did not dump them: {some(absent, 6)}."
 
 
 def remarks(report: Report) -> Iterator[str]:
     """What the verdict does not cover, and what the file's types cost."""
     yield from accepted(report)
-    if absent := [result.name for result in _having(report, Status.ABSENT)]:
-        yield f"Not compared, since the port did not dump them: {some(absent, 6)}."
+    yield from _not_compared(report)
+    if given := dict.fromkeys(name for clip in report.clips for name in clip.taken_as_given):
+        yield f"Not selected, and so taken as right where other gates were recomputed from them: {some(given, 6)}."
     if screened := report.screened:
         open_questions = [fault for fault, verdict in screened.items() if verdict is Screened.CANNOT_TELL]
         ruled_out = sum(verdict is Screened.ABSENT for verdict in screened.values())
-        unsure = f" Cannot tell at this precision: {', '.join(open_questions)}." if open_questions else ""
+        unsure = (
+            f" Cannot tell at this precision, from these gates: {', '.join(open_questions)}." if open_questions else ""
+        )
         yield f"Screening ruled out {ruled_out} known faults.{unsure}"
     if costs := [result.quantised_logits for clip in report.clips for result in clip.gates if result.quantised_logits]:
         divergence = sum(cost.kl_divergence for cost in costs) / len(costs)

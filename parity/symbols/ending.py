@@ -60,7 +60,10 @@ def _early_stop(
     tokens: list[int], candidate: Candidate, expected: int | None, delay: int, eos: Choice | None
 ) -> Ending:
     count, repeats = len(tokens), final_repeats(tokens)
-    stated, capped = candidate.dump.sidecar(TOKENS).get("stop_reason"), count == candidate.request.max_tokens
+    stated, cap = candidate.dump.sidecar(TOKENS).get("stop_reason"), candidate.request.max_tokens
+    capped = count == cap
+    if stated in _CAPS and cap and count < cap:
+        return _wrong(f"It stops after {count} tokens and gives {stated} as the reason, but its cap is {cap}.")
     if stated in _CAPS or (stated == "repetition" and count >= policy.ENDLESS and repeats >= policy.FEWEST_REPEATS):
         return Ending(convention=None if capped else Convention.STATED_STOP, is_early=True)
     if capped and stated != "repetition":

@@ -11,6 +11,7 @@ import voxgate
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.gates import Graph
 from voxgate.parity import decide
+from voxgate.parity.allowances import Allowances
 from voxgate.parity.result import Distance, Evidence, Fault, Report
 
 GRAPH = Graph(SHAPES["tiny-2507"])
@@ -27,12 +28,12 @@ def faulty(name, *causes, replayed=True):
 
 
 def statuses(*gates, allow=()):
-    counted = decide.counted({gate.name: gate for gate in gates}, GRAPH, allow)
+    counted = decide.counted({gate.name: gate for gate in gates}, GRAPH, Allowances(allow))
     return [decide.status(gate) for gate in counted.values()]
 
 
 def verdict(*gates, names=(FIRST, SECOND), **more):
-    clip = decide.clip_result("a.wav", names, {gate.name: gate for gate in gates}, [], ())
+    clip = decide.clip_result("a.wav", names, {gate.name: gate for gate in gates}, [], Allowances(()))
     return decide.verdict(Report("m", "port", "", order=names, clips=(clip,), **more))
 
 

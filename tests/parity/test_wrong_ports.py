@@ -203,7 +203,7 @@ BAD_DUMPS = {
     "has no enc.out.json": ("enc.out", lambda folder: (folder / "enc.out.json").unlink()),
     "It is transposed": ("enc.out", rewritten("enc.out", np.transpose)),
     "lie in the order [width, time]": ("enc.out", rewritten("enc.out", lambda rows: rows.T.reshape(rows.shape))),
-    "with another --language": ("prompt.ids", rewritten("prompt.ids", lambda ids: np.insert(ids, -1, 1234))),
+    "376 audio placeholders for 375": ("prompt.ids", rewritten("prompt.ids", lambda ids: np.insert(ids, 9, 24))),
     "It has 750 of 1500 rows, and all 750 agree": ("enc.out", rewritten("enc.out", lambda rows: rows[:750])),
     "It has the shape [0, 96]": ("enc.out", rewritten("enc.out", lambda rows: rows[:0])),
     "not a whole .npy": ("enc.out", rewritten("enc.out", lambda rows: rows.astype(object))),
@@ -276,6 +276,10 @@ def test_selected_gates(cli, tmp_path):
     halfway = status("enc.*", "proj.out").out
     assert "FAIL at proj.out" in halfway and "did not dump them: enc.block.1.out," in halfway
     status("encoder.*").refused("matches no gate")
-    # A gate that is left out must not vouch for the one after it.
+    # A gate that is left out still feeds the one after it, and the report says so.
     dumped("2507", tmp_path / "dump", excerpt(1))
-    assert status("dec.logits_raw", options=["--no-naming"]).status == 1
+    assert (
+        "taken as right where other gates were recomputed from them: dec.out_before_head."
+        in status("dec.logits_raw").out
+    )
+    assert status("enc.mel.in", "dec.logits_raw", options=["--no-naming"]).status == 1

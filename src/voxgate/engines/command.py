@@ -45,8 +45,9 @@ class Command(Engine):
         request = job.request
         if "language" in self._fields and not job.hp.family.streams:
             request = replace(request, language=request.language or "en")
-        if "max_tokens" in self._fields and not job.hp.family.streams:
-            request = replace(request, max_tokens=request.max_tokens or DECODED_TOKENS)
+        if "max_tokens" in self._fields:
+            default = job.hp.decoder.positions if job.hp.family.streams else DECODED_TOKENS
+            request = replace(request, max_tokens=request.max_tokens or default)
         return request
 
     def _arguments(self, job: Job, audio: Path, dump: Path) -> list[str]:
@@ -59,7 +60,7 @@ class Command(Engine):
             "language": job.request.language or "en",
             "delay_ms": job.request.delay(job.hp) * TOKEN_MS,
             "feed_samples": job.request.feed_samples,
-            "max_tokens": job.request.max_tokens or job.hp.decoder.positions,
+            "max_tokens": job.request.max_tokens,
         }
         return [_FIELD.sub(lambda field: str(values[field[1]]), word) for word in self._words]
 

@@ -69,7 +69,6 @@ class Candidate:
     arithmetic_origin: str = "the default"
     notes: tuple[str, ...] = ()
     logits_chose_tokens: bool = True  # False if they were dumped from a later pass
-    prints_controls: bool = False
     text_tokens: int | None = None  # if it cannot be capped: how many tokens of a text without ids to follow
 
 

@@ -66,7 +66,6 @@ def adapt(folder: Path, job: Job, rounding: Rounding = Rounding.GGML) -> Candida
         "transcribe.cpp's own",
         tuple(notes),
         logits_chose_tokens=request.stream or not streams,
-        prints_controls=not streams,
         text_tokens=request.max_tokens
         or (None if streams and job.hp.decoder.width <= _SMALL_WIDTH else DECODED_TOKENS),
     )

@@ -103,7 +103,7 @@ def test_a_gate_can_be_selected_by_name():
     listed = pytest_run("parity/", "-k", "enc.block.16", "--collect-only").stdout
     ids = re.findall(r"test_gate\[(.*)\]", listed)
     cells = [
-        f"{name}-{clip}" for name in ("tiny-2507", "tiny-2602", "tiny-2602-streamed") for clip in ("short", "long")
+        f"{name}-{clip}" for name in ("sharp-2507", "sharp-2602", "sharp-2602-streamed") for clip in ("short", "long")
     ]
     assert ids == [f"{cell}-enc.block.16.out" for cell in cells]
 
@@ -112,7 +112,7 @@ def test_a_gate_can_be_selected_by_name():
 def test_a_matrix_under_xdist():
     matrix = [f"--vox-model={model('2602')}", "--vox-type=bf16", "--vox-type=q8_0", f"--vox-audio={excerpt(1)}"]
     done = pytest_run("parity/", "-n", 2, "--dist", "loadgroup", *matrix)
-    assert done.returncode == 0 and "52 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "58 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.slow

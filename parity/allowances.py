@@ -1,0 +1,42 @@
+"""What `--allow` accepts: faults by their ids and values, and the conventions that would otherwise need proof."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from voxgate.errors import VoxgateError
+from voxgate.parity.result import WIDENING, Convention, Fault
+
+_CONVENTIONS = {convention.id: convention for convention in WIDENING}
+
+
+@dataclass(frozen=True)
+class Allowances:
+    entries: Iterable[str]  # each is CAUSE or CAUSE=VALUE
+
+    @property
+    def conventions(self) -> set[Convention]:
+        return {_CONVENTIONS[entry] for entry in self.entries if entry in _CONVENTIONS}
+
+    def validate(self, ids: Collection[str]) -> None:
+        for entry in (entry for entry in self.entries if entry not in _CONVENTIONS):
+            pattern, has_value, value = entry.partition("=")
+            if not any(fnmatchcase(id, pattern) for id in ids):
+                raise VoxgateError(f"--allow {pattern} matches no fault's id, such as stem-gelu-tanh or 'padding-*'.")
+            if has_value and not value:
+                raise VoxgateError(f"--allow {entry} has no value. Give one, as in --allow dec-norm-eps=1e-6.")
+
+    def cover(self, fault: Fault) -> bool:
+        entries = (entry.partition("=") for entry in self.entries)
+        values = [value for pattern, _, value in entries if any(fnmatchcase(id, pattern) for id in fault.suspects)]
+        return any(not value or _has_value(fault, value) for value in values)
+
+
+def _has_value(fault: Fault, value: str) -> bool:
+    """The value is the fault's number or text, or a glob for its tensor."""
+    if value == fault.value or any(fnmatchcase(weight, value) for weight in fault.weights):
+        return True
+    try:
+        return fault.has_number(float(value))
+    except ValueError:
+        return False
