@@ -27,7 +27,8 @@ CLEAR_INFLUENCE = 16  # times the row limit. A block that adds so much shows und
 AS_CLOSE = 3  # a few branches of tokens suffice if they bring later logits within this factor of the first step's error
 
 # Tokens.
-NEAR_TIE = 2 * MARGIN  # times the RMS by which rounding moves the logits against the best, doubled for the tail
+RIVAL_TOKENS = 8  # the next best. Rounding may move the other logits quite differently, but they cannot win
+NEAR_TIE = 2 * MARGIN  # times the RMS by which rounding moves those against the best, doubled for the tail
 LOST_TIES = 1  # lost near-ties may add up to this many whole ones, beyond MARGIN times what an imitation loses
 HEAD_SPREAD = 4  # the last norm fixes the size of the head's input, so right logits' spread varies by less than this
 ENDLESS = 256  # tokens. No speech loops for so long, so a port may give up there if it says so

@@ -149,6 +149,18 @@ def editing_tensors(path):
     save_file(tensors, path, {"format": "pt"})
 
 
+def lopsided_adapter(folder, seed=0, base="speaking-2507"):
+    """A LoRA after which nearly all of the head's energy, and so of the logits' noise, lies in one direction."""
+    hp, random = shapes.SHAPES[base], np.random.default_rng(seed)
+    down, up = random.standard_normal((1, hp.decoder.width)), 0.3 * random.standard_normal((hp.vocab, 1))
+    folder.mkdir()
+    tensors = {"base_model.model.lm_head.lora_A.weight": down, "base_model.model.lm_head.lora_B.weight": up}
+    save_file({name: rows.astype(np.float32) for name, rows in tensors.items()}, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["lm_head"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": str(model(base))}))
+    return folder
+
+
 class EditedGguf:
     """A file's keys and float32 tensors. An edit that its type cannot hold is written in F32."""
 

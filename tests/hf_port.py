@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tests.helpers import hf_inputs, hf_model
+from voxgate.model.gates import DEFAULT_STEPS, logits_gate
 from voxgate.parity.reference.prompts import Prompter
 
 ARITHMETICS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
@@ -16,6 +17,17 @@ RECOMMENDED = (
     *("enc.mel.in", "enc.block.[01].out", "proj.out", "dec.audio_injected", "dec.block.[01].out"),
     *("dec.logits_raw", "dec.logits_raw.gen8", "tokens"),
 )
+
+
+def specified(hp):
+    """The first, the middle and the last block of each stack, and the gates around them."""
+    blocks = (
+        f"{side}.block.{n}.out"
+        for side, stack in (("enc", hp.encoder), ("dec", hp.decoder))
+        for n in (0, stack.layers // 2, stack.layers - 1)
+    )
+    around = "enc.mel.in", "enc.out", "proj.out", "dec.audio_injected", "dec.out_before_head"
+    return (*blocks, *around, "dec.logits_raw", "dec.logits_raw.gen8", "tokens", "text")
 
 
 def modules_by_gate(hf):
@@ -47,7 +59,7 @@ def generated_gates(hf, source, samples, request=None, **options):
         hook.remove()
     tokens = run.sequences[0, len(prompt) :]
     gates = {gate: torch.cat(parts) for gate, parts in rows.items()}
-    gates |= {"dec.logits_raw" + f".gen{step}" * bool(step): logits for step, logits in enumerate(run.logits[:9])}
+    gates |= {logits_gate(step): logits for step, logits in enumerate(run.logits) if step in DEFAULT_STEPS}
     text = Prompter(source / "tekken.json").text(tokens.tolist())
     return gates | {"enc.mel.in": mel, "prompt.ids": prompt, "tokens": tokens, "text": text}
 

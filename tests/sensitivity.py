@@ -22,13 +22,17 @@ from voxgate.parity.result import Report, Screened
 from voxgate.runtime.layers import Attention, Linear
 
 
+def _in_blocks_of_int8(x):
+    blocks = x.unflatten(-1, (-1, 32))
+    steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks / steps).round() * steps.half()).flatten(-2)
+
+
 def round_like_ggml(model):
+    by_type = {"F32": lambda x: x, "F16": lambda x: x.half().float(), "Q8_0": _in_blocks_of_int8}
     for module in model.modules():
         if isinstance(module, Linear):
-            before(
-                module,
-                (lambda x: x.half().float()) if module.matrix.type.name == "F16" else lambda x: x.bfloat16().float(),
-            )
+            before(module, by_type.get(module.matrix.type.name, lambda x: x.bfloat16().float()))
         if isinstance(module, Attention):
             for projection in (module.k, module.v):
                 after(projection, lambda rows: rows.half().float())

@@ -77,15 +77,22 @@ def _of_region(measured: Measured, region: Region, hypothesis: Hypothesis, forms
     return [few, signatures.sample(replayer, region, hypothesis, left_open)] if left_open else [few]
 
 
+def _verdict(samples: list[GateSample], form: Form, known: list[Form]) -> Screened:
+    """A gate with far more than the signature has something else, even if the gates' mean is just the signature."""
+    pooled, alone = estimate(samples, {form: 1}, known), (estimate([one], {form: 1}, known) for one in samples)
+    if pooled.verdict is Screened.PRESENT and any(one.verdict is Screened.ABSENT and one.share > 1 for one in alone):
+        return Screened.CANNOT_TELL
+    return pooled.verdict
+
+
 def _present(samples: list[GateSample], forms: list[Form]) -> Iterator[tuple[str, list[Form]]]:
     """Each fault that is there, with the first gate that shows it. The clearest is taken out before the next."""
     known: list[Form] = []
     while True:
-        estimates = {form: estimate(samples, {form: 1}, known) for form in forms if form not in known}
-        present = [form for form, found in estimates.items() if found.verdict is Screened.PRESENT]
+        present = [form for form in forms if form not in known and _verdict(samples, form, known) is Screened.PRESENT]
         if not present:
             return
-        best = max(present, key=lambda form: estimates[form].explained)
+        best = max(present, key=lambda form: estimate(samples, {form: 1}, known).explained)
         alone = {sample.gate: estimate([sample], {best: 1}, known) for sample in samples}
         gate = next(
             gate for gate, found in alone.items() if found.energy and found.share + 3 * found.spread > policy.HALFWAY
@@ -161,7 +168,7 @@ def screen(
     known = [suspects[0] for _, suspects in present]
     # A fault is absent only if each of its forms is.
     caution = [Screened.NOT_EXERCISED, Screened.ABSENT, Screened.CANNOT_TELL, Screened.PRESENT]
-    others = [(form.fault.id, estimate(samples, {form: 1}, known).verdict) for form in forms if form not in known]
+    others = [(form.fault.id, _verdict(samples, form, known)) for form in forms if form not in known]
     verdicts = dict(sorted(others, key=lambda item: caution.index(item[1])))
     unscreened = {form.fault.id: Screened.CANNOT_TELL for form in _in_no_screened_gate(measured, shown, wanted, usual)}
     found = {form.fault.id: Screened.PRESENT for form in (*known, *shown.known.forms)}

@@ -12,7 +12,6 @@ from voxgate.parity.reference import Case
 from voxgate.parity.replay import Executor, Hypothesis
 
 _STEPS_AT_ONCE = 256
-_LIKELIEST = 8
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,11 @@ class Choice:
         return self.margin <= self.allowed
 
 
-def near_tie_margins(clean: Tensor, imitations: Sequence[Tensor], best: Tensor) -> Tensor:
-    """For each step, the margin that rounding can overturn."""
+def near_tie_margins(clean: Tensor, imitations: Sequence[Tensor], likeliest: Tensor) -> Tensor:
+    """For each step, the margin that rounding can overturn. Only its effect on the best token's rivals counts."""
     allowed = policy.ROW_FLOOR * clean.std(1)
-    for moved in (rows - clean for rows in imitations):
-        against_best = (moved - moved.gather(1, best)).square().mean(1).sqrt()
+    for moved in ((rows - clean).gather(1, likeliest) for rows in imitations):
+        against_best = (moved[:, 1:] - moved[:, :1]).square().mean(1).sqrt()
         allowed = allowed.maximum(policy.NEAR_TIE * against_best.nan_to_num(0, 0))
     return allowed
 
@@ -49,10 +48,9 @@ def token_choices(case: Case, hypothesis: Hypothesis, hidden: Sequence[Tensor], 
         executor = Executor(case, {}, hypothesis.variations[: len(hidden)])
         executor.values[HIDDEN] = list(hidden)
         clean, *imitations = executor.result([case.head(range(start, start + len(part)))])
-        likeliest = clean.topk(_LIKELIEST).indices
-        best = likeliest[:, :1]
-        behind = clean.gather(1, best) - clean
-        allowed = near_tie_margins(clean, imitations, best)
+        likeliest = clean.topk(1 + policy.RIVAL_TOKENS).indices
+        behind = clean.amax(1, keepdim=True) - clean
+        allowed = near_tie_margins(clean, imitations, likeliest)
         imitated = behind.gather(1, torch.stack([rows.argmax(1) for rows in imitations or [clean]], 1))
         columns = likeliest, behind[range(len(part)), part], allowed, imitated
         for token, top, margin, most, margins in zip(part, *(column.tolist() for column in columns), strict=True):

@@ -138,3 +138,16 @@ def test_a_file_that_cannot_be_read_does_not_stop_the_rest(cli):
     os.mkfifo("pipe.gguf")
     result = cli("verify", "cut.gguf", "pipe.gguf", "gone.gguf", "n" * 300, gguf("2602"))
     assert (result.status, result.err.count("Error: "), result.out.count("PASS")) == (2, 4, 1)
+
+
+@pytest.mark.parametrize("kind", ["q4_k_m", "q4_0", "q6_k"])
+def test_another_tools_file_of_the_base_model_is_not_the_fine_tunes(kind, tmp_path):
+    """The update has rank 4, and is a third of the error that four bits leave."""
+    tuned, random = copy_model("wide-2602", tmp_path / "tuned"), np.random.default_rng(0)
+    with editing_tensors(tuned / "model.safetensors") as tensors:
+        weight = tensors["language_model.model.layers.1.self_attn.q_proj.weight"]
+        update = random.standard_normal((len(weight), 4)) @ random.standard_normal((4, weight.shape[1]))
+        weight[:] = weight.astype(float) + 0.025 * weight.astype(float).std() / update.std() * update
+    foreign = EditedGguf(gguf("wide-2602", kind)).as_another_tools().write(tmp_path / "foreign.gguf")
+    assert api.verify(foreign, model("wide-2602")).passed
+    assert [finding.weight for finding in api.verify(foreign, tuned).findings] == ["dec.blocks.1.attn.q.weight"]

@@ -23,6 +23,7 @@ from voxgate import runtime
 from voxgate.audio import load_audio
 from voxgate.engines.command import Command
 from voxgate.files.dumps import Dump
+from voxgate.model.gates import DEFAULT_STEPS, logits_gate
 from voxgate.parity.kit import write_kit
 from voxgate.parity.kit.voxgate_tap import Tap
 from voxgate.request import Request
@@ -87,6 +88,17 @@ def test_gates_that_the_runtime_left_do_not_pass_for_a_ports(tap_writes, tmp_pat
     (folder / "prompt.ids.json").write_text(f'{{"shape": [{len(prompt)}]}}')
     report = checked("2602", candidate=folder, screen=False)
     assert not report.passed and "voxgate's own runtime wrote" in report.problems[0]
+
+
+def test_both_taps_keep_the_logits_of_the_default_steps(tmp_path):
+    write_kit(tmp_path)
+    calls = 'voxgate_tap *t = voxgate_open("c"); for (int n = 0; n < 99; n++) voxgate_logits(t, n, &x, 1);'
+    (tmp_path / "port.c").write_text(f'#include "voxgate_tap.h"\nint main() {{ float x = 0; {calls} }}')
+    subprocess.run("cc port.c -o port && ./port", shell=True, cwd=tmp_path, check=True)
+    tap = Tap(tmp_path / "python")
+    for _ in range(99):
+        tap.logits([0])
+    assert Dump(tmp_path / "c").names == Dump(tmp_path / "python").names == set(map(logits_gate, DEFAULT_STEPS))
 
 
 def test_the_kit_keeps_a_changed_tap(cli):
@@ -270,24 +282,33 @@ def by_short_sinc(samples, rate):
     return (np.pad(samples, 20)[taps + 20] * cutoff * np.sinc(turns) * np.cos(np.pi * turns / 12) ** 2).sum(1)
 
 
+def with_a_cutoff_of_11_khz(samples, rate):
+    """As for a new rate of 22,050 Hz."""
+    spectrum = np.fft.rfft(samples) * (np.fft.rfftfreq(len(samples), 1 / rate) < 11_000)
+    return np.fft.irfft(spectrum, 160 * len(samples))[::441] * 160
+
+
 def by_lines(samples, rate):
     return torch.nn.functional.interpolate(torch.tensor(samples)[None, None], scale_factor=16000 / rate, mode="linear")[
         0, 0
     ].numpy()
 
 
+UNEXPLAINED = ""
 RESAMPLERS = {
     "soxr's worst": (lambda x, rate: soxr.resample(x.mean(1), rate, 16000, "LQ"), None),
     "FFmpeg": (lambda x, rate: by_ffmpeg(x.mean(1), rate), None),
     "a short sinc": (lambda x, rate: by_short_sinc(x.mean(1), rate), None),
     "torch's linear": (lambda x, rate: by_lines(x.mean(1), rate), "resampler-linear"),
     "nearest": (lambda x, rate: x.mean(1)[np.arange(len(x) * 16000 // rate) * rate // 16000], "resampler-nearest"),
+    "both channels added": (lambda x, rate: by_ffmpeg(x.sum(1), rate), "channels-summed"),
+    "a cutoff of 11 kHz": (lambda x, rate: with_a_cutoff_of_11_khz(x.mean(1), rate), UNEXPLAINED),
     "the left channel": (lambda x, rate: by_ffmpeg(x[:, 0].copy(), rate), "channels-not-averaged"),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "name"), list(zip(["2507", "2602"] * 3, RESAMPLERS, strict=True)))
+@pytest.mark.parametrize(("family", "name"), list(zip(["2507", "2602"] * 4, RESAMPLERS, strict=True)))
 def test_any_good_resampler_passes_and_a_poor_one_is_named(family, name, port):
     resample, cause = RESAMPLERS[name]
 
@@ -297,5 +318,5 @@ def test_any_good_resampler_passes_and_a_poor_one_is_named(family, name, port):
 
     port(hear)
     report = checked(family, run="{gguf} {audio} {dump}", thorough=True, gate=["enc.mel.in"], screen=False)
-    assert faults_of(report) == [("enc.mel.in", cause)] * bool(cause)
-    assert report.passed == (not cause) and "own-resampler" in accepted_by(report)
+    assert faults_of(report) == [("enc.mel.in", cause or None)] * (cause is not None)
+    assert report.passed == (cause is None) and "own-resampler" in accepted_by(report)

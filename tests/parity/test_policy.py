@@ -26,7 +26,9 @@ from voxgate.parity.measure import (
     isolating,
     sweep,
 )
+from voxgate.parity.measure.deviation import Baseline
 from voxgate.parity.measure.distances import row_errors
+from voxgate.parity.measure.limits import is_steady
 from voxgate.parity.replay import Hypothesis, ggml_imitation, imitation, rounding
 from voxgate.parity.result import Distance
 from voxgate.parity.symbols.ending import ending_of
@@ -47,8 +49,25 @@ def off_by(tensor=0.0, row=0.0):
     return Distance(tensor, row, 0, 0)
 
 
-def compared(error, limits):
-    return Comparison(ROWS, ROWS, (8, 8), limits, off_by(error))
+def moved(errors):
+    """The rows with these errors, each at a right angle to its row."""
+    across = torch.stack([-ROWS[:, 1::2], ROWS[:, ::2]], 2).flatten(1)
+    return ROWS + torch.as_tensor(errors).reshape(-1, 1) * across
+
+
+def compared(rows, limits=None, imitations=()):
+    baseline = Baseline(ROWS)
+    at = Comparison(rows, baseline, (8, 8), baseline.deviation(rows), limits)
+    return at if limits else at.widened(imitations)
+
+
+def only_one_row(error, others=0):
+    return moved([others] * 7 + [error])
+
+
+def steady_at(longest_side):
+    corners = [0, 0], [longest_side, 0], [longest_side / 2, (1 - longest_side**2 / 4) ** 0.5]
+    return is_steady([Stub(sample=torch.tensor(corner, dtype=torch.float)) for corner in corners])
 
 
 def a_block_that_adds(share):
@@ -96,7 +115,13 @@ def is_pooled(error_as_first_chunks):
 def near_tie_margin(moved):
     clean = torch.arange(1000.0)[None] / 1000
     imitated = clean + moved * (clean < clean.max())
-    return float(choices.near_tie_margins(clean, [imitated], clean.argmax(1, keepdim=True)))
+    return float(choices.near_tie_margins(clean, [imitated], clean.topk(9).indices))
+
+
+def rivals():
+    case = Stub(head=lambda _: None)
+    with mock.patch.object(choices.Executor, "result", return_value=[ROWS[:1]]):
+        return len(choices.token_choices(case, BF16, [ROWS], [0])[0].likeliest) - 1
 
 
 def loses(total):
@@ -104,9 +129,9 @@ def loses(total):
 
 
 def from_the_head(spread):
-    at = Comparison(spread * ROWS, ROWS, (8, 8), Limits(1, 1), off_by())
+    at = compared(spread * ROWS, Limits(1, 1))
     with mock.patch.object(head, "_nearest_possible", lambda _, logits: logits):
-        return head.could_come_from_the_head(None, at, at.limits)
+        return head.could_come_from_the_head(None, at)
 
 
 def screened_blocks():
@@ -125,9 +150,16 @@ def could_hide(share, limits):
 
 
 EXAMPLES = {
-    "TENSOR_FLOOR": lambda: turns_at(2e-5, lambda x: Limits.derive(ROWS, []).allow(off_by(tensor=x))),
-    "ROW_FLOOR": lambda: turns_at(1e-3, lambda x: Limits.derive(ROWS, []).allow(off_by(row=x))),
-    "MARGIN": lambda: turns_at(0.03, lambda x: Limits.derive(ROWS, [1.01 * ROWS]).allow(off_by(tensor=x))),
+    "TENSOR_FLOOR": lambda: turns_at(2e-5, lambda x: compared(moved(x)).holds),
+    "ROW_FLOOR": lambda: turns_at(1e-3, lambda x: compared(only_one_row(x)).bounds[1].share <= 1),
+    "MARGIN": lambda: turns_at(0.03, lambda x: compared(moved(x), imitations=[moved(0.01)]).holds),
+    "ROW_MARGIN": lambda: turns_at(
+        0.06, lambda x: compared(only_one_row(x), imitations=[moved([1] + [0.01] * 7)]).holds
+    ),
+    "LEAST_TREND": lambda: turns_at(0.005, lambda x: compared((1 + x) * ROWS, imitations=[moved(0.01)]).holds),
+    "MOST_IMITATIONS": lambda: len(BF16.imitations) == 18,
+    "ODDS": lambda: turns_at(1e3, lambda x: compared(moved(x / 1e4), imitations=[moved(1e-4)] * 2).may_be_chance),
+    "STEADY": lambda: turns_at(1.1, lambda x: steady_at(max(x, 1))) and steady_at(1.09),
     "IMITATIONS": lambda: len(BF16.variations) == 1 + 3,
     "DITHER": lambda: turns_at(0.03, lambda x: (rounding.factors.__wrapped__(0, 1000) - 1).abs().max() < x),
     "SMALL_ROW": lambda: turns_at(
@@ -141,9 +173,10 @@ EXAMPLES = {
     "GROSS_ERROR": lambda: turns_at(0.1, is_pooled),
     "WELL_UNDER": lambda: turns_at(5e-6, lambda x: isolating.agrees(off_by(tensor=x))),
     "CLEAR_INFLUENCE": lambda: turns_at(
-        0.16, lambda x: isolating._suffices(*a_block_that_adds(x)[:2], compared(0, Limits(0.01, 0.01)))
+        0.16, lambda x: isolating._suffices(*a_block_that_adds(x)[:2], compared(ROWS, Limits(0.01, 0.01)))
     ),
     "AS_CLOSE": lambda: turns_at(3, lambda x: decoding.is_as_close({0: 1, 8: x})),
+    "RIVAL_TOKENS": lambda: rivals() == 8,
     "NEAR_TIE": lambda: turns_at(0.06, lambda x: near_tie_margin(0.01) < x),
     "LOST_TIES": lambda: turns_at(1, loses),
     "HEAD_SPREAD": lambda: turns_at(4, from_the_head) and turns_at(1 / 4, from_the_head),
@@ -159,8 +192,12 @@ EXAMPLES = {
     "ABSENT_SIGMAS": lambda: turns_at(5, lambda x: Estimate(0, 1 / x, 1).verdict == "absent"),
     "HALFWAY": lambda: turns_at(0.5, lambda x: Estimate(1 - x, 0.01, 1).verdict == "absent"),
     "SCREENED_BLOCKS": lambda: screened_blocks() == 4,
-    "NOISE_SLACK": lambda: turns_at(0.015, lambda x: naming.is_only_noise(compared(x, Limits(0.03, 1, 0.01)), 1)),
-    "LEAST_REDUCTION": lambda: turns_at(1e-5, lambda x: naming.is_only_noise(compared(x, Limits(2e-5, 1)), 5e-5)),
+    "NOISE_SLACK": lambda: turns_at(
+        0.015, lambda x: naming.is_only_noise(compared(moved(x), Limits(0.03, 1, 0.01)), 1)
+    ),
+    "LEAST_REDUCTION": lambda: turns_at(
+        1e-5, lambda x: naming.is_only_noise(compared(moved(x), Limits(2e-5, 1)), 5e-5)
+    ),
     "LEAST_LIKENESS": lambda: turns_at(0.3, lambda x: is_proved(x, by_chance=0.0)),
     "SIGNIFICANT_LIKENESS": lambda: turns_at(0.5, lambda x: is_proved(x, by_chance=0.1)),
     "SAME_ROUNDING": lambda: turns_at(0.9, lambda x: is_proved(x, by_chance=0.5)),

@@ -58,9 +58,13 @@ def test_a_planted_fault_is_judged_alike_in_every_way(label, arithmetic):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "side"), [("wide-2507", "enc"), ("wide-2602", "dec")])
-def test_an_unlisted_number_under_the_noise_is_found_either_way(name, side, tmp_path):
-    """The first rows and the first gate show only that it is not the usual wrong value."""
+@pytest.mark.parametrize(("name", "gate"), [("wide-2507", "enc.block.0.out"), ("wide-2602", "dec.out_before_head")])
+def test_an_unlisted_number_under_the_noise_is_found_either_way(name, gate, tmp_path):
+    """In the encoder, the first rows and the first gate show only that it is not the usual wrong value.
+
+    In the decoder it gives the last norm a gain.
+    """
+    side = gate[:3]
 
     def wrong_eps(loaded, _):
         for module in getattr(loaded, side).modules():
@@ -70,7 +74,7 @@ def test_an_unlisted_number_under_the_noise_is_found_either_way(name, side, tmp_
     dump, request = planted_dump(name, tmp_path, wrong_eps), Request(max_tokens=12 if side == "enc" else None)
     for shortcuts in (True, False):
         report = checked(name, candidate=dump, arithmetic="f16", shortcuts=shortcuts, request=request)
-        assert faults_of(report) == [(f"{side}.block.0.out", f"{side}-norm-eps")]
+        assert faults_of(report) == [(gate, f"{side}-norm-eps")]
 
 
 @pytest.fixture

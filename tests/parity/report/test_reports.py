@@ -112,7 +112,7 @@ def test_a_gate_can_be_selected_by_name():
 def test_a_matrix_under_xdist():
     matrix = [f"--vox-model={model('2602')}", "--vox-type=bf16", "--vox-type=q8_0", f"--vox-audio={excerpt(1)}"]
     done = pytest_run("parity/", "-n", 2, "--dist", "loadgroup", *matrix)
-    assert done.returncode == 0 and "58 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "54 passed, 4 skipped" in done.stdout, done.stdout
 
 
 @pytest.mark.slow
