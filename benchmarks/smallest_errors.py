@@ -37,7 +37,7 @@ def smallest(at, change):
     low, high = 1e-7, 10
     while high > 1.02 * low:
         middle = (low * high) ** 0.5
-        holds = replace(at, deviation=at.baseline.deviation(at.found + middle * change)).holds
+        holds = replace(at, found=at.found + middle * change).holds
         low, high = (middle, high) if holds else (low, middle)
     return high
 

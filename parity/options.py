@@ -40,7 +40,7 @@ class Options(EngineOptions):
     naming: bool = option(
         True, "Whether to look for the cause of a gate that fails. That takes most of a failure's time."
     )
-    shortcuts: bool = option(True, "Without them, every gate is isolated and gets its full limit.")
+    shortcuts: bool = option(True, "Without them, every gate is isolated and gets all of its first imitations.")
     run: str | None = option(None, _RUN_HELP, "COMMAND")
     timeout: float = option(1800, "For each run of that command.  [default: 1800]", "SECONDS", bounds=(0.001, 1e6))
     thorough: bool = option(False, "Add other delays and feeds, exactly 30 s, and 44.1 kHz stereo.")

@@ -7,7 +7,7 @@ holds or chance is ruled out.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -29,8 +29,8 @@ class Comparison:
     found: Tensor
     baseline: Baseline
     lengths: tuple[int, int]  # the port's and the reference's
-    deviation: Deviation
-    limits: Limits
+    distance: Distance  # with no row discounted
+    limits: Limits = field(default_factory=lambda: Limits.derive([]))
     imitations: tuple[Deviation, ...] = ()
     is_chaotic: bool = False
     each_row_alone: bool = False  # as the logits of several steps are judged
@@ -42,8 +42,8 @@ class Comparison:
         (clean, *imitated), found, start = outputs, strided(stride, replayer.found(region)), replayer.start(region)
         lengths, count = (len(found), len(clean)), min(len(found), len(clean))
         baseline = Baseline(clean[:count], None if start is None else strided(stride, start)[:count])
-        floors, is_chaotic = Limits.derive([]), len(replayer.segment(region).blocks) > 1
-        at = cls(found[:count], baseline, lengths, baseline.deviation(found[:count]), floors)
+        at = cls(found[:count], baseline, lengths, distances.distance(found[:count], baseline.clean))
+        is_chaotic = len(replayer.segment(region).blocks) > 1
         return replace(at, is_chaotic=is_chaotic, each_row_alone=region.gate.axis is Axis.STEP).widened(imitated)
 
     def widened(self, imitated: Sequence[Tensor]) -> "Comparison":
@@ -54,27 +54,33 @@ class Comparison:
 
     def beside(self, clean: Tensor) -> "Comparison":
         """The port's rows beside other ones, under the same limits."""
-        baseline = Baseline(clean)
-        return replace(self, baseline=baseline, deviation=baseline.deviation(self.found))
+        return replace(self, baseline=Baseline(clean), distance=distances.distance(self.found, clean))
 
     def row(self, n: int) -> "Comparison":
-        imitations, baseline = tuple(one.row(n) for one in self.imitations), Baseline(self.clean[n : n + 1])
-        limits = Limits.derive(imitations, least_noise=self.limits.noise)
-        found, deviation = self.found[n : n + 1], self.deviation.row(n)
-        return Comparison(found, baseline, (1, 1), deviation, limits, imitations, isolated=self.isolated)
+        found, clean = self.found[n : n + 1], self.clean[n : n + 1]
+        imitations = tuple(one.row(n) for one in self.imitations)
+        limits, distance = Limits.derive(imitations, least_noise=self.limits.noise), distances.distance(found, clean)
+        return Comparison(found, Baseline(clean), (1, 1), distance, limits, imitations, isolated=self.isolated)
 
     @property
     def clean(self) -> Tensor:
         return self.baseline.clean
 
     @cached_property
-    def bounds(self) -> list[Bound]:
-        return self.limits.bounds(self.deviation)
+    def deviation(self) -> Deviation:
+        return self.baseline.deviation(self.found)
 
     @cached_property
+    def bounds(self) -> list[Bound]:
+        """Without imitations no row is discounted and no trend has a limit, so the distance says all."""
+        if self.imitations:
+            return self.limits.bounds(self.deviation)
+        return self.limits.on_sizes(self.distance.rel_l2, self.distance.worst_row)
+
+    @property
     def error(self) -> Distance:
         tensor, row, *_ = self.bounds
-        return replace(distances.distance(self.found, self.clean), rel_l2=tensor.error, worst_row=row.error)
+        return replace(self.distance, rel_l2=tensor.error, worst_row=row.error)
 
     @cached_property
     def share_of_limits(self) -> float:

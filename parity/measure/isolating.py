@@ -7,7 +7,7 @@ again while nothing that it depends on changes.
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from voxgate.model.arithmetic import Rounding
 from voxgate.model.gates import EMBEDDED
 from voxgate.parity import policy
 from voxgate.parity.measure.comparison import Comparison, evidence_of, settled
+from voxgate.parity.measure.deviation import Baseline
 from voxgate.parity.measure.distances import distance
 from voxgate.parity.reference import Stage
 from voxgate.parity.replay import Region, Replayer, Trace
@@ -68,11 +69,11 @@ def _isolated(replayer: Replayer, region: Region, reference_output: Tensor) -> C
     return settled(replayer, region, replayer.declared, at)
 
 
-def _with_the_trace(replayer: Replayer, region: Region, reference_output: Tensor) -> Comparison | None:
-    if not replayer.trace_stands_in(region):
-        return None
-    at = replace(Comparison.of(replayer, region, [reference_output]), isolated=False)
-    return at if _suffices(replayer, region, at) else None
+def _with_the_trace(
+    replayer: Replayer, region: Region, found: Tensor, reference_output: Tensor, drift: Distance
+) -> Comparison | None:
+    at = Comparison(found, Baseline(reference_output), (len(found), len(reference_output)), drift, isolated=False)
+    return at if replayer.trace_stands_in(region) and _suffices(replayer, region, at) else None
 
 
 def _remembered(key: str, measure: Callable[[], Evidence]) -> Evidence:
@@ -100,7 +101,7 @@ def measure_activation(
 
     if region.has_wrong_length or not (replayer.shortcuts and replayer.is_in_step):
         return isolate()
-    if agrees(drift) and (at := _with_the_trace(replayer, region, wanted)):
+    if drift and agrees(drift) and (at := _with_the_trace(replayer, region, found, wanted, drift)):
         return evidence_of(replayer, region, region.gate, at, declared)
     rounding = declared.arithmetic[region.gate.side], declared.arithmetic.enc, sorted(declared.conventions)
     port = replayer.history, region.stage.given, region.rows, digest_rows(found), len(declared.variations)
@@ -111,4 +112,5 @@ def measure_activation(
 def compare_logits(replayer: Replayer, region: Region, reference_output: Tensor) -> Comparison:
     found, wanted = replayer.found(region), region.centred(reference_output)
     all_agree = all(agrees(distance(*pair)) for pair in zip(found.split(1), wanted.split(1), strict=True))
-    return (all_agree and _with_the_trace(replayer, region, wanted)) or _isolated(replayer, region, wanted)
+    at = all_agree and _with_the_trace(replayer, region, found, wanted, distance(found, wanted))
+    return at or _isolated(replayer, region, wanted)

@@ -70,17 +70,20 @@ class Limits:
         own_limits = (policy.ROW_MARGIN * self.row_noises).clamp(max=self.above_noise)
         return _discounted(found.by_row, own_limits, self.row)
 
-    def bounds(self, found: Deviation) -> list[Bound]:
-        """On the tensor, on its worst row, and on each trend."""
-        overall = float(self.for_the_tensor(found).square().mean().sqrt())
-        worst, trends = float(self.for_a_row(found).max()), found.trends
-        unlike_rounding = "Its error holds {}, of {{error}}. Rounding explains at most {{limit}} in that direction."
-        limits = ((trend, self.trends[trend]) for trend in trends if trend in self.trends)
+    def on_sizes(self, overall: float, worst_row: float) -> list[Bound]:
         return [
             Bound(overall, self.tensor, "It is off by {error}, over its limit of {limit}."),
-            Bound(worst, self.row, "Its worst row is off by {error}, over the limit of {limit}."),
-            *(Bound(trends[one], limit, unlike_rounding.format(one.value)) for one, limit in limits),
+            Bound(worst_row, self.row, "Its worst row is off by {error}, over the limit of {limit}."),
         ]
+
+    def bounds(self, found: Deviation) -> list[Bound]:
+        """On the tensor, on its worst row, and on each trend."""
+        overall, worst_row = self.for_the_tensor(found).square().mean().sqrt(), self.for_a_row(found).max()
+        bounds = self.on_sizes(float(overall), float(worst_row))
+        for trend, size in found.trends.items():
+            breach = f"Its error holds {trend.value}, of {{error}}. Rounding explains at most {{limit}} of that kind."
+            bounds.append(Bound(size, self.trends.get(trend, math.inf), breach))
+        return bounds
 
 
 def _discounted(errors: Tensor, own_limits: Tensor, limit: float) -> Tensor:

@@ -17,11 +17,11 @@ from voxgate.support.terminal import one_line, write
 
 _STYLES = {Status.FAIL: "bold red", Status.INHERITED: "dim", Status.UNDECIDED: "yellow"}
 LEGEND = (
-    "All errors are relative L2 distances. The one that is judged is `error`, for which the gate is recomputed from "
-    "the port's own previous gate. `accumulated` is the error all the way from the audio, and stands in for `error` "
-    f"where it is well under the limit. A limit is {MARGIN} times the error of imitated rounding, or the float32 "
-    "floor. The `port` columns compare the port with the reference on the file's weights. The `quantisation` and "
-    "`file` columns compare those weights with the checkpoint's."
+    "Each error is a relative L2 distance, in which every row weighs the same. The one that is judged is `error`, for "
+    "which the gate is recomputed from the port's own previous gate. `accumulated` is the error all the way from the "
+    f"audio, and stands in for `error` where it is well under the limit. A limit is {MARGIN} times the error of "
+    "imitated rounding, or the float32 floor. The `port` columns compare the port with the reference on the file's "
+    "weights. The `quantisation` and `file` columns compare those weights with the checkpoint's."
 )
 _FOLDING = " A run of gates shows only its worst. Pass --verbose to list them all."
 _SHORTEST_FOLD = 3

@@ -27,7 +27,7 @@ from voxgate.parity.measure import (
     sweep,
 )
 from voxgate.parity.measure.deviation import Baseline
-from voxgate.parity.measure.distances import row_errors
+from voxgate.parity.measure.distances import distance, row_errors
 from voxgate.parity.measure.limits import is_steady
 from voxgate.parity.replay import Hypothesis, ggml_imitation, imitation, rounding
 from voxgate.parity.result import Distance
@@ -56,8 +56,7 @@ def moved(errors):
 
 
 def compared(rows, limits=None, imitations=()):
-    baseline = Baseline(ROWS)
-    at = Comparison(rows, baseline, (8, 8), baseline.deviation(rows), limits)
+    at = Comparison(rows, Baseline(ROWS), (8, 8), distance(rows, ROWS), limits)
     return at if limits else at.widened(imitations)
 
 
@@ -119,7 +118,7 @@ def near_tie_margin(moved):
 
 
 def rivals():
-    case = Stub(head=lambda _: None)
+    case = Stub(head=lambda _: None, reference=None)
     with mock.patch.object(choices.Executor, "result", return_value=[ROWS[:1]]):
         return len(choices.token_choices(case, BF16, [ROWS], [0])[0].likeliest) - 1
 

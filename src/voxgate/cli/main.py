@@ -21,7 +21,7 @@ from voxgate.support.terminal import log, one_line, write
 def voxgate() -> None:
     """Convert Voxtral to GGUF, run it, and check any port against Hugging Face.
 
-    A SOURCE is a folder, a hub repo id, a fixture such as tiny-2507, or one of voxtral-mini-3b-2507,
+    A SOURCE is a folder, a hub repo id, a fixture such as sharp-2507, or one of voxtral-mini-3b-2507,
     voxtral-small-24b-2507 and voxtral-mini-4b-realtime-2602.
     """
 

@@ -27,7 +27,7 @@ from voxgate.audio import load_audio
 from voxgate.files.dumps import Dump
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.model.arithmetic import Arithmetic
-from voxgate.parity.measure import Comparison, Limits
+from voxgate.parity.measure import Comparison, distance
 from voxgate.parity.measure.comparison import settled
 from voxgate.parity.measure.deviation import Baseline
 from voxgate.parity.replay import Hypothesis
@@ -39,8 +39,7 @@ BLOCK, BEFORE = "dec.block.1.out", "dec.block.0.out"
 
 def judged(found, clean, draw):
     """The comparison after as many imitations as it asks for. `draw()` is one."""
-    baseline = Baseline(clean)
-    at = Comparison(found, baseline, (1, 1), baseline.deviation(found), Limits.derive([]))
+    at = Comparison(found, Baseline(clean), (1, 1), distance(found, clean))
     replayer = Stub(replay=lambda _, variations: [draw() for _ in variations])
     return settled(replayer, None, BF16, at.widened([draw() for _ in range(3)]))
 
