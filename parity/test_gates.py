@@ -88,7 +88,8 @@ def _outcomes(options: Options, selected: Collection[str]) -> dict[str, tuple[st
         if result.status is not Status.ABSENT
     }
     at_fault = dict.fromkeys([VERDICT, *(fault.gate for fault in report.faults)], verdict)
-    return outcomes | at_fault | {"": ("skip", "The port did not dump it.") if report.passed else verdict}
+    has_run = report.gates and not report.problems
+    return outcomes | at_fault | {"": ("skip", "The port did not dump it.") if has_run else verdict}
 
 
 def _selected(options: Options, session: pytest.Session) -> list[str]:

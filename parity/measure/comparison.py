@@ -105,7 +105,8 @@ class Comparison:
         """Whether it is over its limits, but further imitations could show that rounding goes so far."""
         if self.holds or self.lengths[0] != self.lengths[1]:
             return False
-        if self.bounds[0].share > 1 and is_steady(self.imitations):
+        is_one_chaotic_row = self.is_chaotic and len(self.found) == 1  # whose noise may be far larger once in a while
+        if self.bounds[0].share > 1 and is_steady(self.imitations) and not is_one_chaotic_row:
             return False
         return policy.MARGIN * self.share_of_limits < policy.ODDS ** (1 / len(self.imitations))
 

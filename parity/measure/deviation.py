@@ -29,7 +29,7 @@ class Deviation:
     by_row: Tensor  # the error's size
     gains: dict[Trend, Tensor]  # for each row, the part of its error that lies in that direction
     bias: float
-    sample: Tensor  # some values of the error, with every row scaled to one size
+    sample: Tensor  # the error in some of the rows
 
     @property
     def trends(self) -> dict[Trend, float]:
@@ -56,5 +56,5 @@ class Baseline:
         by_row = torch.linalg.vector_norm(error, dim=1, dtype=torch.float64)
         gains = {trend: torch.linalg.vecdot(error, direction) for trend, direction in self._directions().items()}
         bias = float(error.mean(0).norm()) if len(error) > 1 else 0.0
-        sample = F.normalize(error[:: error.numel() // _SAMPLED_VALUES + 1], eps=1e-30).flatten()
+        sample = error[:: error.numel() // _SAMPLED_VALUES + 1].flatten().clone()
         return Deviation(by_row, gains, bias, sample)

@@ -129,7 +129,10 @@ def test_a_selected_gate_is_judged_on_the_gates_that_were_left_out(pattern, wron
 
 
 @pytest.mark.slow
-def test_so_is_one_that_pytest_selects(wrong_stem):
-    port = [f"--vox-model={model('2602')}", f"--vox-audio={SHORT}", f"--vox-candidate={wrong_stem}", "--vox-no-naming"]
-    done = pytest_run("parity/", *port, "-k", "enc.block.0 or embedder or dec.block.1")
-    assert "1 failed, 2 passed" in done.stdout and "embedder.out]" in done.stdout.rpartition("FAILED")[2], done.stdout
+def test_so_is_one_that_pytest_selects(wrong_stem, tmp_path):
+    shutil.copytree(wrong_stem, tmp_path / "d", ignore=shutil.ignore_patterns("dec.block.1.*"))
+    port = [f"--vox-model={model('2602')}", f"--vox-audio={SHORT}", f"--vox-candidate={tmp_path}/d", "--vox-no-naming"]
+    done = pytest_run("parity/", *port, "-k", "enc.block.0 or embedder or dec.block")
+    assert "1 failed, 3 passed, 1 skipped" in done.stdout and "embedder.out]" in done.stdout.rpartition("FAILED")[2], (
+        done.stdout
+    )

@@ -68,6 +68,13 @@ def test_steady_noise_needs_no_further_imitations(clean):
     assert (at.holds, len(at.imitations)) == (False, 3)
 
 
+def test_noise_of_many_dimensions_and_of_an_unsteady_size_is_drawn_again(clean):
+    sizes = iter([0.01, 0.002, 0.005, *[0.02] * 15])
+    assert judged(
+        clean + 0.04 * torch.randn_like(clean), clean, lambda: clean + next(sizes) * torch.randn_like(clean)
+    ).holds
+
+
 def test_a_noisy_row_neither_fails_a_port_nor_shields_the_others(clean):
     def draw(sizes=0.001):
         return clean + torch.where(torch.arange(200)[:, None] == 7, 0.3, sizes) * torch.randn_like(clean)
