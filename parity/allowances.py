@@ -27,13 +27,18 @@ class Allowances:
                 raise VoxgateError(f"--allow {entry} has no value. Give one, as in --allow dec-norm-eps=1e-6.")
 
     def cover(self, fault: Fault) -> bool:
-        entries = (entry.partition("=") for entry in self.entries)
-        values = [value for pattern, _, value in entries if any(fnmatchcase(id, pattern) for id in fault.suspects)]
-        return any(not value or _has_value(fault, value) for value in values)
+        return any(_covers(entry, fault) for entry in self.entries)
+
+
+def _covers(entry: str, fault: Fault) -> bool:
+    pattern, _, value = entry.partition("=")
+    if not value:
+        return any(fnmatchcase(id, pattern) for id in fault.suspects)
+    return bool(fault.suspects) and fnmatchcase(fault.suspects[0], pattern) and _has_value(fault, value)
 
 
 def _has_value(fault: Fault, value: str) -> bool:
-    """The value is the fault's number or text, or a glob for its tensor."""
+    """The value is the first suspect's number or text, or a glob for its tensor."""
     if value == fault.value or any(fnmatchcase(weight, value) for weight in fault.weights):
         return True
     try:

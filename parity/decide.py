@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import reduce
 
-from voxgate.model.gates import TEXT, TOKENS, Graph, step_of
+from voxgate.model.gates import TEXT, Graph, step_of
 from voxgate.parity import policy
 from voxgate.parity.allowances import Allowances
 from voxgate.parity.result import ClipResult, Evidence, Fault, Figures, GateResult, Report, Status, Verdict
@@ -103,8 +103,8 @@ def clip_result(
 
 def _with_gaps(clip: ClipResult, other: ClipResult) -> ClipResult:
     own, others = ({gate.name for gate in one.gates if gate.status is not Status.ABSENT} for one in (clip, other))
-    # The tokens may rightly end before a step. If they or the text were compared, that has been judged.
-    gaps = {name for name in others - own if not (step_of(name) and own & {TOKENS, TEXT})}
+    may_have_ended = clip.generated is None and (TEXT in own or any(map(step_of, own)))  # rightly, before a later step
+    gaps = {name for name in others - own if not (step_of(name) and may_have_ended)}
     message = f"The port dumped more gates for {other.audio} than for {clip.audio}. Dump the same for every clip."
     gates = (
         replace(gate, status=Status.UNDECIDED, message=message) if gate.name in gaps else gate for gate in clip.gates

@@ -15,7 +15,7 @@ from voxgate.parity.explain.listing import Listing
 from voxgate.parity.family_rules import Progress
 from voxgate.parity.measure import Measured, blame, decoding
 from voxgate.parity.measure.quantisation import with_changed_tokens
-from voxgate.parity.measure.reach import reach
+from voxgate.parity.measure.reach import reach, taken_as_given
 from voxgate.parity.measure.sweep import measure
 from voxgate.parity.measure.tolerances import Tolerances
 from voxgate.parity.options import Options
@@ -59,15 +59,16 @@ class Judge:
         counted |= {fault.gate: Evidence.of(fault) for fault in missing}
         counted, past_bounds = self.tolerances.apply(counted) if self.tolerances else (counted, [])
 
-        expected = self.selection.expected(dump, case.streamed)
+        generated = None if measured.decoding.generated is None else len(measured.decoding.generated)
+        expected = self.selection.expected(dump, case.streamed, generated)
         names = [name for name in graph.names if name in counted or name in expected]
         clip = decide.clip_result(audio, names, counted, [*delay, *listed, *missing, *past_bounds], allow)
         conventions = ((name, one) for name, gate in gates.items() for one in gate.conventions)
         accepted = (*clip.accepted, *(Fault(name, one.value, (one.id,), blame=None) for name, one in conventions))
         clip = with_changed_tokens(clip, measured) if TOKENS in gates else clip
         clip = replace(clip, accepted=accepted, screened=screened, reference_reused=self.replayer.trace.reused)
-        clip = replace(clip, audio_tokens=case.audio_tokens, streamed=case.streamed)
-        return replace(clip, reach=reach(measured), taken_as_given=measured.taken_as_given)
+        clip = replace(clip, audio_tokens=case.audio_tokens, streamed=case.streamed, generated=generated)
+        return replace(clip, reach=reach(measured), taken_as_given=taken_as_given(measured, self.judged))
 
     def _wrong_delay(self) -> list[Fault]:
         message = f"The prompt and the padding are those of --delay-ms {self.other_delay_ms}."

@@ -1,5 +1,6 @@
 """The types of a check's evidence and of its result. `decide` turns the one into the other."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -155,7 +156,7 @@ class Fault:
 
     def has_number(self, number: float) -> bool:
         """As far as two fits agree, which is to a twentieth of the number, or of how wrong it is."""
-        if not isinstance(self.value, float):  # a count is an int
+        if not (isinstance(self.value, float) and math.isfinite(number)):  # a count is an int
             return number == self.value
         return abs(self.value - number) <= 0.05 * min(abs(number), abs(number - (self.right_value or 0)))
 
@@ -225,6 +226,7 @@ class ClipResult:
     reference_reused: bool = False
     audio_tokens: int = 0
     streamed: bool = False
+    generated: int | None = None  # how many tokens, if the dump shows that
     reach: Reach = Reach()
     taken_as_given: tuple[str, ...] = ()  # gates that were not selected, and from which others were recomputed
     steps: int = 0  # at which the file's weights were held against the checkpoint's

@@ -1,6 +1,5 @@
 """Which gates a check judges, and which it must miss."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -55,11 +54,10 @@ class Selection:
                     f"--gate {pattern} matches no gate of this model, such as enc.block.0.out or 'dec.*'."
                 )
 
-    def expected(self, dump: Dump, streamed: bool) -> list[str]:
-        """The gates to report on."""
-        shape = dump.sidecar(TOKENS).get("shape")
-        generated = next((n for n in range(1, max(self.steps) + 1) if shape in ([n], [n, 1])), math.inf)
-        logits = {logits_gate(step, mode) for step in self.steps if step < generated for mode in (False, streamed)}
+    def expected(self, dump: Dump, streamed: bool, generated: int | None = None) -> list[str]:
+        """The gates to report on, given how many tokens the port `generated` if that is known."""
+        steps = [step for step in self.steps if generated is None or step < max(generated, 1)]
+        logits = {logits_gate(step, mode) for step in steps for mode in (False, streamed)}
         usual = {gate.name for gate in self.graph if gate.step is None} | logits | dump.names
         selected: set[str] = set()
         for pattern in self.patterns or ["*"]:

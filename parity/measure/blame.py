@@ -50,7 +50,7 @@ def wrong_inputs(measured: Measured, region: Region, explained: Collection[str])
     return found
 
 
-def _all_steps(measured: Measured) -> Region:
+def all_steps(measured: Measured) -> Region:
     """Stands for the logits behind all of the port's tokens, dumped or not."""
     case = measured.replayer.case
     return Region((measured.replayer.graph[LOGITS],), case.head([0]), since=len(case.prompt) - 1)
@@ -58,9 +58,9 @@ def _all_steps(measured: Measured) -> Region:
 
 def behind_the_tokens(measured: Measured) -> list[str]:
     """The wrong gates that bear on which tokens the reference expects."""
-    return carried_through(measured, _all_steps(measured)) + wrong_logits(measured)
+    return carried_through(measured, all_steps(measured)) + wrong_logits(measured)
 
 
 def wrong_inputs_of_tokens(measured: Measured, explained: Collection[str]) -> list[str]:
     unexplained = [name for name in wrong_logits(measured) if name not in explained]
-    return wrong_inputs(measured, _all_steps(measured), explained) + unexplained
+    return wrong_inputs(measured, all_steps(measured), explained) + unexplained

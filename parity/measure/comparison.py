@@ -60,7 +60,8 @@ class Comparison:
         found, clean = self.found[n : n + 1], self.clean[n : n + 1]
         imitations = tuple(one.row(n) for one in self.imitations)
         limits, distance = Limits.derive(imitations, least_noise=self.limits.noise), distances.distance(found, clean)
-        return Comparison(found, Baseline(clean), (1, 1), distance, limits, imitations, isolated=self.isolated)
+        alone = replace(self, found=found, baseline=Baseline(clean), lengths=(1, 1), each_row_alone=False)
+        return replace(alone, distance=distance, limits=limits, imitations=imitations)
 
     @property
     def clean(self) -> Tensor:
@@ -105,6 +106,8 @@ class Comparison:
         """Whether it is over its limits, but further imitations could show that rounding goes so far."""
         if self.holds or self.lengths[0] != self.lengths[1]:
             return False
+        if self.each_row_alone:
+            return any(self.row(n).may_be_chance for n in range(len(self.found)))
         is_one_chaotic_row = self.is_chaotic and len(self.found) == 1  # whose noise may be far larger once in a while
         if self.bounds[0].share > 1 and is_steady(self.imitations) and not is_one_chaotic_row:
             return False

@@ -51,7 +51,8 @@ class Limits:
         noise, for_the_worst = float(row_noises.median()), policy.MARGIN * float(row_noises.max())
         tensor = max(policy.TENSOR_FLOOR, policy.MARGIN * noise)
         row = max(policy.ROW_FLOOR, for_the_worst if is_chaotic else min(for_the_worst, policy.ROW_MARGIN * noise))
-        least = max(policy.TENSOR_FLOOR, policy.LEAST_TREND * noise)
+        # A median is at most √2 times the RMS, so no trend fails a gate that holds without imitations.
+        least = max(math.sqrt(2) * policy.TENSOR_FLOOR, policy.LEAST_TREND * noise)
         drawn = [one.trends for one in imitations]
         trends = {trend: max(least, *(policy.MARGIN * sizes[trend] for sizes in drawn)) for trend in drawn[0]}
         return cls(tensor, row, noise, row_noises, trends)

@@ -22,6 +22,7 @@ class PortText:
     prompter: Prompter
     text: str
     prints_controls: bool
+    prints_eos: bool
     counts: tuple[int, ...]  # how many tokens there are, unless an EOS ends them
     eos_must_end: bool
     runs_on: bool = False  # past that many tokens, unjudged
@@ -32,7 +33,8 @@ class PortText:
         return max(self.counts, default=len(self.text.encode()) + _SILENT_TOKENS)
 
     def piece(self, token: int) -> bytes:
-        if self.prints_controls and token < CONTROL_TOKENS and token != EOS:
+        is_printed = self.prints_eos if token == EOS else self.prints_controls
+        if token < CONTROL_TOKENS and is_printed:
             return self.prompter.tokenizer.id_to_piece(token).encode()
         return self.prompter.piece(token)
 
@@ -56,12 +58,16 @@ class PortText:
         """The last character may still lack some bytes."""
         return self.text.startswith(plain(spelled.decode(errors="replace").removesuffix(_UNFINISHED)))
 
+    def _holds_back(self, tokens: list[int], spelled: bytes) -> bool:
+        return spelled.decode(errors="replace").endswith(_UNFINISHED) and self.text in self.held_back(tokens)
+
     def is_ended_by(self, tokens: list[int], spelled: bytes) -> bool:
-        token, count, text = tokens[-1], len(tokens), plain(spelled.decode(errors="replace"))
+        token, count = tokens[-1], len(tokens)
         if self.runs_on and count in self.counts and token != EOS:
             return self._begins_with(spelled)
         may_end = token == EOS or count in self.counts or (self.cut_short and count > 1)
-        return may_end and (self.text == text or (text.endswith(_UNFINISHED) and self.text in self.held_back(tokens)))
+        return may_end and (self.text == plain(spelled.decode(errors="replace")) or self._holds_back(tokens, spelled))
 
-    def goes_on_after(self, token: int, count: int, spelled: bytes) -> bool:
-        return count < self.most_tokens and not (token == EOS and self.eos_must_end) and self._begins_with(spelled)
+    def goes_on_after(self, tokens: list[int], spelled: bytes) -> bool:
+        may_go_on = len(tokens) < self.most_tokens and not (tokens[-1] == EOS and self.eos_must_end)
+        return may_go_on and (self._begins_with(spelled) or self._holds_back(tokens, spelled))

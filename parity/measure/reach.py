@@ -1,6 +1,9 @@
-"""How far into a clip the compared tensors go. A long clip shows nothing of rows that were not dumped."""
+"""What a clip's comparisons cover. A long clip shows nothing of rows that were not dumped."""
 
-from voxgate.model.gates import Axis, Side
+from collections.abc import Collection
+
+from voxgate.model.gates import PROMPT, TEXT, TOKENS, Axis, Side
+from voxgate.parity.measure.blame import all_steps
 from voxgate.parity.measure.sweep import Measured
 from voxgate.parity.replay import Region
 from voxgate.parity.result import Reach
@@ -23,3 +26,13 @@ def reach(measured: Measured) -> Reach:
     regions, prompt = measured.regions, len(measured.replayer.case.prompt)
     decoder_rows = furthest([region for region in regions if region.gate.axis is Axis.POSITION], Side.DECODER)
     return Reach(furthest(regions, Side.ENCODER), furthest(regions, Side.DECODER), 0 < decoder_rows <= prompt)
+
+
+def taken_as_given(measured: Measured, judged: Collection[str]) -> tuple[str, ...]:
+    """The port's gates from which others were recomputed, and which were not judged themselves."""
+    replayer = measured.replayer
+    regions = measured.regions + [all_steps(measured)] * (TOKENS in judged or TEXT in judged)
+    inputs = {name for region in regions for name in replayer.port_inputs(region)}
+    if replayer.case.prompt != replayer.trace.case.prompt and PROMPT in replayer.reader.dump:
+        inputs.add(PROMPT)
+    return tuple(name for name in replayer.graph.names if name in inputs and name not in judged)

@@ -65,14 +65,14 @@ def spelling_path(
             options = []
             for parent, (total, tokens, spelled) in enumerate(alive):
                 for margin, token in zip(margins[parent].tolist(), ids[parent].tolist(), strict=True):
-                    longer = spelled + port_text.piece(token)
+                    path, longer = [*tokens, token], spelled + port_text.piece(token)
                     if margin > widest_margin and step not in chosen:
                         break
-                    if port_text.is_ended_by([*tokens, token], longer):
-                        ended = total + margin, [*tokens, token]
+                    if port_text.is_ended_by(path, longer):
+                        ended = total + margin, path
                         if ended < best:
                             best, best_branch = ended, tree.ancestors[parent]
-                    if port_text.goes_on_after(token, step + 1, longer):
+                    if port_text.goes_on_after(path, longer):
                         options.append((total + margin, parent, token, longer))
             options = sorted(option for option in options if option[0] < best[0])
             exhaustive &= len(options) <= branches

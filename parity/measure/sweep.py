@@ -43,12 +43,6 @@ class Measured:
         case = self.replayer.case
         return None if self.audio is None else case.rules.expected_tokens(case.prompt, len(self.audio))
 
-    @property
-    def taken_as_given(self) -> tuple[str, ...]:
-        """The port's gates from which others were recomputed, and which were not judged themselves."""
-        inputs = {name for region in self.regions for name in self.replayer.port_inputs(region)}
-        return tuple(name for name in self.replayer.port_gates if name in inputs and name not in self.gates)
-
     def holds(self, region: Region) -> bool:
         return all(self.gates[gate.name].within_limits for gate in region.gates)
 

@@ -25,14 +25,14 @@ def _port_text(measured: Measured, candidate: Candidate) -> PortText:
     expected, cap = measured.expected_tokens, candidate.text_tokens or candidate.request.max_tokens
     counts = () if expected is None else (expected, expected + 1)
     capped = cap is not None and (expected is None or cap < expected)
-    case, text, names = measured.replayer.case, plain(candidate.dump.text()), list[str]()
-    if case.rules.may_print_controls:
-        names = list(map(case.reference.prompter.tokenizer.id_to_piece, range(CONTROL_TOKENS)))
-        text = plain(text.removesuffix(names[EOS]))
+    case, text = measured.replayer.case, plain(candidate.dump.text())
+    controls = range(CONTROL_TOKENS) if case.rules.may_print_controls else ()
+    printed = {id for id in controls if case.reference.prompter.tokenizer.id_to_piece(id) in text}
     return PortText(
         case.reference.prompter,
         text,
-        any(name in text for name in names),
+        bool(printed - {EOS}),
+        EOS in printed,
         (cap,) if cap and capped else counts,
         eos_must_end=expected is None,
         runs_on=capped and candidate.text_tokens is not None,
@@ -40,10 +40,9 @@ def _port_text(measured: Measured, candidate: Candidate) -> PortText:
     )
 
 
-def _passing(port_text: PortText, candidate: Candidate, tokens: list[int], origin: str, message: str = "") -> Evidence:
-    has_eos = port_text.text != plain(candidate.dump.text())
+def _passing(port_text: PortText, tokens: list[int], origin: str, message: str = "") -> Evidence:
     shows = {
-        Convention.CONTROL_IDS_KEPT: has_eos or port_text.spell(tokens) != plain(port_text.prompter.text(tokens)),
+        Convention.CONTROL_IDS_KEPT: port_text.spell(tokens) != plain(port_text.prompter.text(tokens)),
         Convention.CHARACTER_HELD_BACK: port_text.text in port_text.held_back(tokens),
     }
     conventions = tuple(filter(shows.get, shows))
@@ -70,7 +69,7 @@ def text_evidence(measured: Measured, candidate: Candidate, tokens: list[int]) -
     found, wanted = port_text.text, port_text.spell(tokens)
     # mistral-common's own decoding breaks a character whose bytes stand on both sides of a control id.
     if found in (wanted, plain(port_text.prompter.tokenizer.decode(tokens)), *port_text.held_back(tokens)):
-        return _passing(port_text, candidate, tokens, "exact")
+        return _passing(port_text, tokens, "exact")
     at = first_difference(found, wanted)
     message = f"From character {at} it has {found[at : at + 24]!r}, but its tokens spell {wanted[at : at + 24]!r}."
     message += _encoding_note(candidate)
@@ -91,7 +90,7 @@ def text_evidence_without_ids(measured: Measured, candidate: Candidate, hypothes
         choices = choices_when_decoding(replayer, stepwise(hypothesis, replayer.case), tokens, spelling.hidden)
         if spelling.complete and first_departure(choices) is None:
             rest = f"Its first {len(tokens)} tokens were followed." if port_text.runs_on and EOS not in tokens else ""
-            return _passing(port_text, candidate, tokens, "exact, but for near-ties", rest)
+            return _passing(port_text, tokens, "exact, but for near-ties", rest)
         if (widest := max(choice.allowed for choice in choices)) <= searched:
             break
         spelling, searched = search(1.1 * widest, BRANCHES), 1.1 * widest

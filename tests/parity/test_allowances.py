@@ -36,7 +36,7 @@ def test_a_value_is_shown_and_can_be_required(cli, tmp_path):
 )
 def test_a_value_covers_only_itself(details, right, wrong):
     fault = Fault("gate", "It is off.", ("id",), **details)
-    entries = "id", f"id={right}", f"i*={right}", f"id={wrong}", f"other={right}", "id=nan"
+    entries = "id", f"id={right}", f"i*={right}", f"id={wrong}", f"other={right}", "id=inf"
     assert [Allowances([entry]).cover(fault) for entry in entries] == [True] * 3 + [False] * 3
 
 

@@ -24,6 +24,7 @@ from tests.parity.report.test_reports import pytest_run
 from tests.planted import after, planted_dump, skewed
 from voxgate.audio import load_audio
 from voxgate.engines.command import Command
+from voxgate.files.dumps import Dump
 from voxgate.parity.check import check
 from voxgate.parity.options import Options
 from voxgate.parity.report import summary
@@ -64,6 +65,26 @@ def test_one_clip_does_not_hide_what_another_lacks(port_that_dumps, tmp_path):
     assert "more gates for short.wav than for b.wav" in " ".join(summary.explanation(report))
     port_that_dumps(thin, thin)
     assert_passes(check(options))
+
+
+def test_later_logits_are_missed_only_if_the_tokens_go_so_far(port_that_dumps, tmp_path):
+    short, long = (
+        as_a_ports(dumped("speaking-2507", tmp_path / clip.stem, clip, Request(max_tokens=32)))
+        for clip in (SHORT, LONG)
+    )
+    rewritten("tokens", lambda ids: ids)(short)
+    options = Options(model("speaking-2507"), run="{audio} {dump}", gate=["dec.logits_raw*"], screen=False)
+    port_that_dumps(short, long, short, long)
+    assert "dec.logits_raw.gen31" in Dump(long).names - Dump(short).names
+    assert_passes(check(options))
+    keep_gates(short, "dec.out_before_head", "dec.logits_raw", "tokens")
+    assert check(options).verdict == "inconclusive"
+
+
+def test_a_wrong_prompt_that_is_left_out_is_listed(tmp_path):
+    dumped("2507", tmp_path, request=Request(language="de", max_tokens=12))
+    report = checked("2507", candidate=tmp_path, request=CAPPED, gate=["text"], screen=False)
+    assert report.passed and report.clips[0].taken_as_given[0] == "prompt.ids" and "prompt.ids" in remarks(report)
 
 
 @pytest.mark.parametrize("family", ["2507", "2602"])

@@ -1,10 +1,13 @@
 """What a port's text may do with control ids and with an unfinished character."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.helpers import accepted_by, as_a_ports, checked, dumped, faults_of, keep_gates, model
 from voxgate.files.dumps import Dump
 from voxgate.model.vocabulary import CONTROL_TOKENS, EOS
+from voxgate.parity.measure.port_text import PortText
 from voxgate.parity.reference.prompts import Prompter
 from voxgate.request import Request
 
@@ -61,3 +64,17 @@ def test_an_unfinished_character_at_the_cap(ending, with_ids, cap_inside_a_chara
     spell, is_right = ENDINGS[ending]
     report = with_text("speaking-2507", tmp_path, Request(max_tokens=cap_inside_a_character), with_ids, spell)
     assert (report.passed, "character-held-back" in accepted_by(report)) == (is_right, is_right)
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_a_text_may_not_spell_an_eos_that_was_never_generated(with_ids, tmp_path):
+    def spell(prompter, tokens):
+        return prompter.text(tokens) + "</s>"
+
+    assert with_text("speaking-2507", tmp_path, Request(max_tokens=5), with_ids, spell).first_failure == "text"
+
+
+def test_a_search_follows_several_tokens_that_are_held_back():
+    pieces = {1000: b"Hi", 1001: b" a\xe3", 1002: b"\x81"}
+    text = PortText(SimpleNamespace(piece=pieces.get), "Hi", False, False, (3,), eos_must_end=True)
+    assert text.goes_on_after([1000, 1001], b"Hi a\xe3") and text.is_ended_by([1000, 1001, 1002], b"Hi a\xe3\x81")

@@ -37,9 +37,9 @@ BF16 = Hypothesis(Arithmetic.parse("bf16"))
 BLOCK, BEFORE = "dec.block.1.out", "dec.block.0.out"
 
 
-def judged(found, clean, draw):
+def judged(found, clean, draw, **options):
     """The comparison after as many imitations as it asks for. `draw()` is one."""
-    at = Comparison(found, Baseline(clean), (1, 1), distance(found, clean))
+    at = Comparison(found, Baseline(clean), (1, 1), distance(found, clean), **options)
     replayer = Stub(replay=lambda _, variations: [draw() for _ in variations])
     return settled(replayer, None, BF16, at.widened([draw() for _ in range(3)]))
 
@@ -58,6 +58,21 @@ def test_noise_that_is_one_random_number_fails_no_port(clean):
     assert all(at.holds for at in results)
     assert sum(len(at.imitations) > 3 for at in results) > 15  # which the first three alone would have failed
     assert not any(judged(clean[:1] + 0.2 * clean[1:2], clean[:1], draw).holds for _ in range(20))
+
+
+def test_an_unlucky_step_is_drawn_again_beside_a_wrong_one(clean):
+    sizes, along = iter([0.002] * 3 + [0.01] * 15), clean[5:7]
+    found = clean[:2] + torch.tensor([[0.02], [50]]) * along
+    at = judged(found, clean[:2], lambda: clean[:2] + next(sizes) * along, each_row_alone=True)
+    assert [at.row(step).holds for step in (0, 1)] == [True, False]
+
+
+def test_a_gain_just_over_the_floor_is_judged_alike_without_shortcuts(tmp_path):
+    rewritten(BLOCK, lambda rows: rows * (1 + 2.4e-5 * (np.arange(len(rows))[:, None] < 0.55 * len(rows))))(
+        dumped("2507", tmp_path)
+    )
+    options = {"candidate": tmp_path, "gate": [BLOCK], **VERDICT_ONLY}
+    assert checked("2507", **options).verdict == checked("2507", **options, shortcuts=False).verdict
 
 
 def test_steady_noise_needs_no_further_imitations(clean):
