@@ -117,6 +117,8 @@ class Judge:
             gates[PROMPT] = prompt.prompt_evidence(case, reader, audio_rows)
         if tokens:
             gates[TOKENS] = tokens.evidence(diagnosed, shown)
+        if tokens and tokens.as_declared.ending.fault:
+            gates |= {name: diagnosed[name].following([TOKENS]) for name in blame.past_the_tokens(measured)}
         if tokens and TEXT in self.judged:
             gates[TEXT] = text.text_evidence(measured, self.candidate, tokens.tokens)
         elif TEXT in self.judged:

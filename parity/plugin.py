@@ -23,7 +23,7 @@ class _OneValue(argparse.Action):
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("voxgate", "voxgate gates; each option is as in `voxgate check`")
-    group.addoption("--vox-model", action="append", metavar="SOURCE", help="Repeatable. [default: the tiny fixtures]")
+    group.addoption("--vox-model", action="append", metavar="SOURCE", help="Repeatable. [default: the sharp fixtures]")
     for option in declared(Options):
         flag = f"--vox-no-{option.flag}" if option.default is True else f"--vox-{option.flag}"
         settings: dict[str, Any] = {"action": "store_const", "const": not option.default}

@@ -29,8 +29,15 @@ def against_the_search(measured: Measured) -> list[str]:
     return [name for name, gate in measured.gates.items() if gate.is_absurd or (gate.is_wrong and name in searched)]
 
 
+def past_the_tokens(measured: Measured) -> list[str]:
+    """The logits of steps that the port's tokens do not reach."""
+    graph, last_step = measured.replayer.graph, len(measured.replayer.tokens)
+    return [name for name in measured.gates if (graph[name].step or 0) > last_step]
+
+
 def wrong_logits(measured: Measured, last_step: float = math.inf) -> list[str]:
     steps = ((name, measured.replayer.graph[name].step) for name, gate in measured.gates.items() if gate.is_wrong)
+    last_step = min(last_step, len(measured.replayer.tokens))
     return [name for name, step in steps if step is not None and step <= last_step]
 
 

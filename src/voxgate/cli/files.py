@@ -122,7 +122,7 @@ def inspect(gguf: Path, mmproj: Path | None, as_json: bool) -> None:
 def fixture(name: str, folder: Path, seed: int) -> None:
     """Write a stand-in checkpoint, or the probe clips.
 
-    NAME is tiny-, wide-, speaking- or full- with 2507 or 2602; trained-2507; llama-2507; or clips.
+    NAME is sharp-, tiny-, wide-, speaking- or full- with 2507 or 2602; trained-2507; llama-2507; or clips.
     """
     from voxgate.fixtures.build import build
 
