@@ -33,6 +33,7 @@ class Verification:
     rounded: dict[str, float] = field(default_factory=dict)  # right but inexact tensors, with their relative L2 error
     runnable: bool = True  # whether it has the checkpoint's tensors in the checkpoint's shapes
     zero_matrices: list[str] = field(default_factory=list)
+    left_over: list[str] | None = None  # if its layout is unknown: the tensors that are none of the checkpoint's
 
     @property
     def passed(self) -> bool:

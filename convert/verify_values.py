@@ -25,7 +25,7 @@ _SAMPLED_WEIGHTS = 1 << 14
 _ROUNDED_ONE_BY_ONE = ("Q", "IQ4")  # the other types look up several weights at once
 _SHARING_A_SCALE = 16  # weights, at the least
 _MERGING_ERROR = 2.0**-8  # of the largest of them. Another tool may merge an adapter in bfloat16
-_IMATRIX_KEY = "quantize.imatrix.file"
+IMATRIX_KEY = "quantize.imatrix.file"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,13 @@ class Difference:
     is_wrong: bool = False
     squared_error: float = 0.0
     squared_size: float = 0.0  # of the source
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    type: ggml.TensorType
+    is_weighted: bool  # by an importance matrix
+    is_ours: bool = False
 
 
 def _strays_from_the_grid(values: np.ndarray, source: np.ndarray, kind: ggml.TensorType) -> bool:
@@ -66,8 +73,8 @@ def _is_out_of_order(values: np.ndarray, source: np.ndarray) -> bool:
     return bool((is_no_tie & (level_gaps < 0)).any())
 
 
-def _badly_quantised(values: np.ndarray, source: np.ndarray, tensor: FileTensor) -> bool:
-    kind, is_weighted = tensor.info.type, _IMATRIX_KEY in tensor.file.keys
+def is_badly_quantised(values: np.ndarray, source: np.ndarray, quantiser: Quantiser) -> bool:
+    kind, is_weighted = quantiser.type, quantiser.is_weighted
     if kind.name in _STEP and not is_weighted:
         has_a_stray_row = _strays_from_the_grid(values, source, kind)
     else:
@@ -78,7 +85,7 @@ def _badly_quantised(values: np.ndarray, source: np.ndarray, tensor: FileTensor)
         return True
     # A fine-tune can differ from its base by less than a step. A sample of the rows shows it.
     rows = slice(None, None, max(1, source.size // _SAMPLED_WEIGHTS))
-    if not stamps.is_ours(tensor.file):
+    if not quantiser.is_ours:
         is_of_other_weights = kind.name.startswith(_ROUNDED_ONE_BY_ONE) and _is_out_of_order(values[rows], source[rows])
         return is_of_other_weights or _is_worse_than_ours(values[rows], source[rows], kind, is_weighted)
     again = _requantised(source[rows], kind)
@@ -94,7 +101,9 @@ def compare(tensor: FileTensor, packed: np.ndarray, wanted: SourceTensor, rows: 
     values = ggml.decode(packed, kind).reshape(source.shape)
     is_positions = tensor.place.entry.name == POSITIONS
     if kind.quantised:
-        wrong = _badly_quantised(values, source, tensor)
+        wrong = is_badly_quantised(
+            values, source, Quantiser(kind, IMATRIX_KEY in tensor.file.keys, stamps.is_ours(tensor.file))
+        )
     elif "computed" in wanted.transform:  # others compute these in float32, where late positions lose digits
         wrong = not np.allclose(values, source, rtol=1e-6, atol=3e-4 if is_positions else 5e-7)
     elif is_positions:  # a fixture computes these sines, whose last bit depends on the processor

@@ -8,7 +8,9 @@ from pathlib import Path
 from voxgate import api
 from voxgate.conversions import converted, open_for_converting, require_layout
 from voxgate.convert.checkpoint.opening import Checkpoint
-from voxgate.convert.verify import Verification, verify_files
+from voxgate.convert.matching.proving import prove
+from voxgate.convert.matching.stored import weight_files
+from voxgate.convert.verify import verify_files
 from voxgate.engines.bundled import RUNTIME
 from voxgate.engines.choosing import other_engine
 from voxgate.engines.command import Command
@@ -21,7 +23,7 @@ from voxgate.files.dumps import RUNTIME as RUNTIME_WRITER
 from voxgate.files.model_files import ModelFiles
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import DEFAULT_STEPS, MEL, TEXT, Graph
-from voxgate.parity import coverage, decide
+from voxgate.parity import coverage, decide, precision
 from voxgate.parity.allowances import Allowances
 from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.family_rules import rules_for
@@ -31,7 +33,7 @@ from voxgate.parity.options import Options
 from voxgate.parity.probes import Probe, given_probes, thorough_probes
 from voxgate.parity.reference import SAMPLES, Reference
 from voxgate.parity.replay import Hypothesis, Reader, Replayer, Trace
-from voxgate.parity.replay.storage import FileStorage
+from voxgate.parity.replay.storage import FileStorage, MatchedStorage, PortStorage
 from voxgate.parity.report.merging import merged
 from voxgate.parity.result import Report, Screened
 from voxgate.parity.selection import Selection
@@ -105,24 +107,31 @@ class _Check:
         self.knobs = {knob for knob in engine.knobs if options.thorough and knob.applies_to(self.hp)}
 
     def run(self, probes: list[Probe]) -> Report:
-        with reading(self.files.paths if self.files else []):
+        weights = self.options.weights
+        with reading(self.files.paths if self.files else weight_files(weights) if weights else []):
             return self._run(probes)
 
-    def _run(self, probes: list[Probe]) -> Report:
-        files = self.files
+    def _storage(self) -> PortStorage:
+        if self.options.weights:
+            return MatchedStorage(self.checkpoint, prove(self.options.weights, self.checkpoint))
         # Only the decoder can show that a Realtime port's encoder was right to stop early.
         needed = None if self.rules.token_for_each_audio_row and self.engine is not RUNTIME else self.asked.needed
-        verification = verify_files(files, self.checkpoint, needed) if files else Verification()
+        verification = verify_files(self.files, self.checkpoint, needed) if self.files else None
+        return FileStorage(self.checkpoint, self.files, verification)
+
+    def _run(self, probes: list[Probe]) -> Report:
+        storage, source = self._storage(), self.files or self.options.weights
+        verification = storage.verification
         report = replace(
             self.options.report(),
             order=tuple(self.asked.graph.names),
-            file=files.name if files else None,
+            file=source.name if source else None,
             findings=tuple(verification.findings),
-            conversion_error=max(verification.rounded.values(), default=0.0) if files else None,
+            conversion_error=max(verification.rounded.values(), default=0.0) if source else None,
         )
         if verification.runnable:
             probes = [*probes, *thorough_probes(self.options.request, self.knobs)] if self.knobs else probes
-            report = self._judge_probes(report, probes, FileStorage(self.checkpoint, files, verification))
+            report = self._judge_probes(report, probes, storage)
         faults = merged((fault for clip in report.clips for fault in clip.faults), report.order, report.findings)
         accepted = merged((fault for clip in report.clips for fault in clip.accepted), report.order)
         report = replace(report, faults=faults, accepted=accepted, notes=tuple(dict.fromkeys(report.notes)))
@@ -130,7 +139,7 @@ class _Check:
             return replace(report, problems=(*report.problems, *_leftovers(self.engine.dump, report.order)))
         return report
 
-    def _judge_probes(self, report: Report, probes: list[Probe], storage: FileStorage) -> Report:
+    def _judge_probes(self, report: Report, probes: list[Probe], storage: PortStorage) -> Report:
         files, device = self.checkpoint.files, self.options.request.device
         references = [Reference(files, self.hp, device, storage)]
         if (report.conversion_error or 0) > _LOSSY:
@@ -150,7 +159,13 @@ class _Check:
                     return replace(report, problems=(f"The file could not be run on {probe.name}: {error}",))
                 report = self._with_clip(report, probe, candidate, references)
         notes = (*report.notes, *coverage.not_exercised(self.hp, report.clips, self.knobs))
-        return replace(report, clips=decide.across_clips(report.clips), notes=notes)
+        report, arithmetic = (
+            replace(report, clips=decide.across_clips(report.clips)),
+            Arithmetic.parse(report.arithmetic),
+        )
+        if self.options.arithmetic:
+            notes += tuple(precision.finer_than_declared(arithmetic, report.gates))
+        return replace(report, notes=(*notes, *precision.ggml_on_float_weights(arithmetic, storage.matrix_types)))
 
     def _job(self, probe: Probe) -> Job:
         asked, folder = self.asked, self.checkpoint.files.config.parent.absolute()

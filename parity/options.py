@@ -18,7 +18,7 @@ _RUN_HELP = (
     "It may also hold {mmproj}, {model}, {language}, {delay_ms}, {feed_samples} and {max_tokens}."
 )
 _ARITHMETIC_HELP = (
-    "How the port rounds: f32, ggml, ggml-arm, f16 or bf16; or enc=A,dec=A.  "
+    "How the port rounds. Give f32, tf32, ggml, ggml-arm, f16 or bf16, and refine it as in bf16,enc=f32,dec.kv=fp8.  "
     "[default: ggml for the two engines and transcribe.cpp's dumps, otherwise f32]"
 )
 
@@ -27,11 +27,12 @@ _ARITHMETIC_HELP = (
 class Options(EngineOptions):
     source: str | Path
     gguf: Path | None = option(None, "Check this file, and do not convert one.", "FILE")
+    weights: Path | None = option(None, "Your port's own weights: GGUF or safetensors, in any layout.", "FILE|FOLDER")
     build: Build = group(Build, without=LABELS)
     audio: Sequence[Path] = option((), "A clip to run on.  [default: the two probe clips]", "FILE")
     request: Request = group(Request)
     candidate: Path | None = option(None, "Judge a port's dump folder, and run nothing.", "DIR")
-    arithmetic: str | None = option(None, _ARITHMETIC_HELP, "A")
+    arithmetic: str | None = option(None, _ARITHMETIC_HELP, "SETTING,...")
     tolerances: Path | None = option(None, "Further bounds for each gate: max_abs and mean_abs.", "FILE")
     gate: Sequence[str] = option((), "Judge only these gates, such as 'enc.*'.", "PATTERN")
     inner: Sequence[str] = option((), "Add these inner gates, such as enc.block.3.", "PATTERN")
@@ -64,6 +65,12 @@ class Options(EngineOptions):
             raise VoxgateError(
                 "--gguf names a finished file, so it cannot go with --type, --type-for, --layout or --unpooled."
             )
+        if self.weights and (self.gguf or self.describes_a_file or "{gguf}" in (self.run or "")):
+            raise VoxgateError("--weights names what the port reads, so it cannot go with --gguf, --type or {gguf}.")
+        if self.weights and self.candidate is None and self.run is None:
+            raise VoxgateError(
+                "--weights is for your own port, so it needs --run or --candidate. An engine takes --gguf."
+            )
         if self.mmproj and not self.gguf:
             raise VoxgateError("--mmproj needs --gguf: the text model that it belongs to.")
         if (self.candidate is not None) + (self.run is not None) + (self.engine != "runtime") > 1:
@@ -92,4 +99,4 @@ class Options(EngineOptions):
         from voxgate.files.dumps import TEXT_FILE
 
         text = [self.candidate / TEXT_FILE] if self.candidate else []
-        return [path for path in (self.gguf, self.mmproj, self.tolerances, *self.audio, *text) if path]
+        return [path for path in (self.gguf, self.weights, self.mmproj, self.tolerances, *self.audio, *text) if path]

@@ -45,7 +45,7 @@ class Checkpoint:
                 raise
             raise VoxgateError(
                 f"{source.folder} holds weights that were converted for MLX, which has names and shapes of its own. "
-                "Bring the BF16, F16 or F32 checkpoint that they were made from."
+                "Bring the BF16, F16 or F32 checkpoint that they were made from, and give them to `check` as --weights."
             ) from error
 
     @classmethod

@@ -61,7 +61,7 @@ def _stored(path: Path, name: str, info: Settings, data_start: int) -> tuple[Sou
     return SourceTensor(name, dtype, shape, rows), span[0], span[1]
 
 
-def _header(path: Path) -> tuple[Settings, int]:
+def read_header(path: Path) -> tuple[Settings, int]:
     """With its length in bytes."""
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -80,7 +80,7 @@ def _header(path: Path) -> tuple[Settings, int]:
 
 def was_saved_by_mlx(path: Path) -> bool:
     try:
-        metadata = _header(path)[0].get("__metadata__")
+        metadata = read_header(path)[0].get("__metadata__")
     except (VoxgateError, OSError):
         return False
     return isinstance(metadata, dict) and metadata.get("format") == "mlx"
@@ -88,7 +88,7 @@ def was_saved_by_mlx(path: Path) -> bool:
 
 def read_safetensors(path: Path) -> list[SourceTensor]:
     """The tensors in a file, from its header alone. Rows are read, not mapped, so memory stays flat."""
-    size, (header, length) = path.stat().st_size, _header(path)
+    size, (header, length) = path.stat().st_size, read_header(path)
     stored = [_stored(path, name, header.section(name), 8 + length) for name in header.values if name != "__metadata__"]
     end = 0
     for tensor, first, last in sorted(stored, key=lambda item: item[1]):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from voxgate.model.arithmetic import Rounding
+from voxgate.model.arithmetic import BF16, F16, TF32
 from voxgate.model.family import CHUNKED, REALTIME, Family
 from voxgate.model.gates import FUSED, MEL, PROJECTED, STEM
 from voxgate.model.hparams import FRAMES_PER_TOKEN
@@ -69,7 +69,7 @@ def _stem() -> Iterator[KnownFault]:
                  p.weights(p.respaced_positions, table))
     yield _fault(added, "enc-positions-16-bit", "Keep enc.pos_emb.weight in float32, as it is stored.",
                  p.weights(lambda rows: rows.half().float(), table),
-                 p.weights(lambda rows: rows.bfloat16().float(), table), right_in=(Rounding.F16, Rounding.BF16))
+                 p.weights(lambda rows: rows.bfloat16().float(), table), right_in=(TF32, F16, BF16))
 
 
 def _stack(side: str, rotary_in: Family | None) -> Iterator[KnownFault]:
@@ -104,7 +104,7 @@ def _projector() -> Iterator[KnownFault]:
 def _decoder() -> Iterator[KnownFault]:
     yield _fault(FUSED, "audio-rounded-to-bf16", "Keep the audio embeddings in float32 when they join the tokens.",
                  p.around(lambda _, run, embedded, audio, ids: run(embedded, audio.bfloat16().float(), ids)),
-                 right_in=(Rounding.BF16,))
+                 right_in=(BF16,))
     yield _fault(FUSED, "audio-spliced", "Add the audio to each token's embedding; do not replace it.",
                  p.around(lambda _, run, embedded, audio, ids: run(0 * embedded, audio, ids)), family=REALTIME)
     yield _fault(FUSED, "audio-in-prefill-only", "Add the next audio embedding at every decoding step too.",

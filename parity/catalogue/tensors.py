@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.arithmetic import Rounding
+from voxgate.model.arithmetic import BF16, F16, TF32
 from voxgate.model.catalog import catalog
 from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.reference import ALL_LOGITS, Case, Stage
@@ -22,7 +22,7 @@ BIAS_DROPPED = KnownFault("enc-bias-dropped", "Add every bias: q, v, the attenti
 DROPPED = KnownFault("weight-dropped", "Load this tensor, and use it.")
 SCALED = KnownFault("weight-scaled", "Use this tensor as it is stored, with no factor.")
 TRANSPOSED = KnownFault("weight-transposed", "Read this tensor as [outputs, inputs], with the last axis fastest.")
-HALVED = KnownFault("weight-16-bit", "Keep this tensor as it is stored.", right_in=(Rounding.F16, Rounding.BF16))
+HALVED = KnownFault("weight-16-bit", "Keep this tensor as it is stored.", right_in=(TF32, F16, BF16))
 REORDERED = KnownFault("weight-heads-reordered", "Keep its heads in order, and q and k in the same RoPE order.")
 OTHER_BLOCK = KnownFault(
     "weight-from-other-block", "Load each block's own tensors: the number is that of the one used."

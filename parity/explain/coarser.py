@@ -1,49 +1,78 @@
-"""Whether a gate fails only because the port rounds more coarsely than was declared."""
+"""Whether a gate fails only because the port rounds more coarsely than was declared, and how it rounds.
+
+Any small fault fits under a wider limit. But only a port that rounds in some way will round the very same values in
+the very same way. So each format is replayed in each place, on its true grid, and the one that leaves the least of the
+port's error is kept if that error is like its own beyond chance. That is repeated until the gate holds.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.arithmetic import Arithmetic, Rounding
-from voxgate.model.gates import Side
+from voxgate.model import arithmetic as a
+from voxgate.model.arithmetic import PRESETS, Arithmetic, Format, Place, Rounding
+from voxgate.model.gates import STEM, Side
 from voxgate.parity import policy
 from voxgate.parity.explain.search import MANY_BLOCKS, sampled_rows
-from voxgate.parity.measure import Comparison, row_sizes
+from voxgate.parity.measure import compare, row_sizes
+from voxgate.parity.reference import WHISPER_STEM
 from voxgate.parity.replay import Hypothesis, Patch, Region, Replayer, Variation, strided
-from voxgate.parity.replay.rounding import FORMATS, Rounder, Seed, dithered
+from voxgate.parity.replay.rounding import Rounder, Scaling, Seed, dithered, rounder_for
 
-Replay = Callable[[Seed], Variation]
-
-
-def _options(replayer: Replayer, region: Region, declared: Arithmetic) -> Iterator[Arithmetic]:
-    segment = replayer.segment(region)
-    sides = [side for side in reversed(Side) if any(stage.side is side for stage in segment.stages)]
-    # An exact replay of ARM's sums is too slow for many blocks.
-    few_blocks = len(segment.blocks) <= 1
-    if not few_blocks and Rounding.GGML_ARM in (declared[side] for side in sides):
-        return
-    for changed in [[side] for side in sides] + [sides] * (len(sides) > 1):
-        for rounding in (Rounding.GGML, Rounding.F16, Rounding.BF16):
-            yield replace(declared, **dict.fromkeys(changed, rounding))
-    if few_blocks:  # the processor is the same for both sides
-        on_arm = [side for side in Side if side in sides or FORMATS[declared[side]].like_ggml]
-        yield replace(declared, **dict.fromkeys(on_arm, Rounding.GGML_ARM))
+_ROUNDS = 3
+_SIZE_RANGE = 6  # by which a rounding's error may be larger or smaller than the port's, to be worth a closer look
+_BY_ROW = (a.INT8_ROW, *map(Format.in_blocks, (256, 128, 64, 32, 16)))
+_ZERO_POINTS = (Scaling(), Scaling(steps=127.5), Scaling(has_zero_point=True))
+_SAME_VALUES = 1e-6  # of a row
 
 
-def _kv_cache_alone(rounded: Rounder) -> Patch:
-    def attend(original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
-        return original(q, rounded(k), rounded(v), **kwargs)
+@dataclass(frozen=True)
+class _Option:
+    hypothesis: Hypothesis
+    replay: Callable[[Seed], Variation]
 
-    return Patch(calls={F.scaled_dot_product_attention: attend})
+    @classmethod
+    def of(cls, hypothesis: Hypothesis) -> "_Option":
+        return cls(hypothesis, hypothesis.imitated)
 
 
-def _ada_scales_alone(rounded: Rounder, fused_gelu: bool = False) -> Patch:
+def advice(arithmetic: Arithmetic) -> str:
+    option = str(arithmetic)
+    twins = "Here tf32 and f16 mean the same, since both keep 10 bits. " * any(
+        f"={n}" in option for n in ("tf32", "f16")
+    )
+    return f"{twins}The port rounds as {option} does. If that is meant, pass --arithmetic {option}."
+
+
+def is_beyond_chance(likeness: float, on_other_grids: Callable[[], Tensor]) -> bool:
+    if likeness < policy.LEAST_LIKENESS:
+        return False
+    by_chance = float(on_other_grids().square().mean().sqrt())
+    return likeness > min(policy.SIGNIFICANT_LIKENESS * by_chance, policy.SAME_ROUNDING)
+
+
+def _families(place: Place) -> list[Sequence[Format]]:
+    """Formats whose errors are of about one size. Of two that fit equally well, the first is the usual one."""
+    ten_bits = a.TF32 if place is Place.CONV else a.F16  # a GPU's convolutions default to TF32
+    return [[ten_bits], [a.BF16], _BY_ROW, [a.INT8_TENSOR], [a.FP8]]
+
+
+def _merged(known: Rounding, preset: Rounding) -> Rounding:
+    """The preset, but for the places that are known to be coarser."""
+    for place in Place:
+        if known[place].bits < min(preset[place].bits, preset.results.bits):
+            preset = preset.having(place, known[place])
+    return preset
+
+
+def _ada_scales_alone(rounded: Rounder, fused_gelu: bool) -> Patch:
     """That branch is all of a block that has no axis of time. In MLX, its GELU is rounded at each step."""
 
     def operate(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -55,78 +84,145 @@ def _ada_scales_alone(rounded: Rounder, fused_gelu: bool = False) -> Patch:
     return Patch(calls={F.linear: operate, Tensor.add: operate, F.gelu: operate if fused_gelu else gelu})
 
 
-def _replays(declared: Hypothesis, coarser: Hypothesis, side: Side) -> Iterator[Replay]:
-    """That rounding everywhere, and in just the parts that ports often keep in 16 bits."""
-    yield coarser.imitated
+class _Round:
+    """Looks for one more setting than `known` has."""
 
-    def in_part(part: Callable[[Rounder], Patch], half: Rounder, seed: Seed) -> Variation:
-        patch = part(partial(dithered, seed, half))
-        return lambda case, stage: [patch] * (bool(stage.stack) and stage.side is side) + declared.exact(case, stage)
+    def __init__(self, replayer: Replayer, region: Region, known: Hypothesis) -> None:
+        self.replayer, self.region, self.known = replayer, region, known
+        self.segment = replayer.segment(region)
+        self.sides = [side for side in reversed(Side) if any(stage.side is side for stage in self.segment.stages)]
+        self._stride = len(replayer.found(region)) // (sampled_rows(region) or 1 << 30) | 1  # rounding is in every row
 
-    if half := FORMATS[coarser.arithmetic[side]].results:
-        for part in (_kv_cache_alone, _ada_scales_alone, partial(_ada_scales_alone, fused_gelu=True)):
-            yield partial(in_part, part, half)
+    @cached_property
+    def _clean(self) -> Tensor:
+        return self.replayer.replay(self.region, [self.known.exact], self._stride)[0]
 
+    @cached_property
+    def _error(self) -> Tensor:
+        """The port's."""
+        return self._relative(strided(self._stride, self.replayer.found(self.region)))
 
-def _is_dumped_so(replayer: Replayer, region: Region, declared: Hypothesis, coarser: Hypothesis) -> bool:
-    """Whether the dump itself is in those 16 bits."""
-    rounding, found = coarser.arithmetic[region.gate.side], replayer.found(region)
-    half = FORMATS[rounding].results
-    is_undeclared = rounding is not declared.arithmetic[region.gate.side]
-    return half is not None and is_undeclared and torch.equal(half(found), found)
+    def _relative(self, rows: Tensor) -> Tensor:
+        return ((rows - self._clean) / row_sizes(self._clean).float()[:, None]).flatten()
 
+    def _error_of(self, variation: Variation) -> Tensor:
+        return self._relative(self.replayer.replay(self.region, [variation], self._stride)[0])
 
-def _stride(replayer: Replayer, region: Region) -> int:
-    """Rounding shows in every row."""
-    return len(replayer.found(region)) // (sampled_rows(region) or 1 << 30) | 1
+    def _having(self, side: Side, rounding: Rounding) -> Hypothesis:
+        return replace(self.known, arithmetic=self.known.arithmetic.having([side], rounding))
 
+    def _has_its_size(self, variation: Variation) -> bool:
+        ratio = float(self._error_of(variation).norm() / self._error.norm())
+        return 1 / _SIZE_RANGE < ratio < _SIZE_RANGE
 
-def _could_be(replayer: Replayer, region: Region, coarser: Hypothesis) -> bool:
-    """Whether the region holds under it. ARM's sums are slow to replay, so its error must also be of their size."""
-    stride = _stride(replayer, region)
-    outputs = replayer.under(coarser, region).replay(region, coarser.variations, stride)
-    at = Comparison.of(replayer, region, outputs, stride)
-    is_on_arm = coarser.arithmetic[region.gate.side] is Rounding.GGML_ARM
-    return at.holds and not (is_on_arm and at.error.rel_l2 < at.limits.noise / 4)
+    def _places(self, side: Side) -> list[Place]:
+        stages = [stage for stage in self.segment.stages if stage.side is side]
+        has = {
+            Place.CONV: any(stage.host in (STEM, WHISPER_STEM) for stage in stages),
+            Place.KV: any(stage.stack for stage in stages),
+        }
+        return [place for place in (Place.CONV, Place.KV, Place.INPUTS, Place.RESULTS) if has.get(place, True)]
 
+    def _in_one_place(self, side: Side, place: Place) -> Iterator[_Option]:
+        rounding = self.known.arithmetic[side]
+        for family, is_piecewise in product(_families(place), (True, False)):
+            has_pieces = family == [a.INT8_TENSOR] or (place is Place.KV and family[0].is_scaled)
+            is_finer = family[0].bits > min(rounding[place].bits, rounding.storage.bits)
+            if is_finer or (is_piecewise and not has_pieces):
+                continue
+            scalings = _ZERO_POINTS if family[0].name.startswith("int8") else [self.known.scaling]
+            options = [
+                replace(
+                    self._having(side, rounding.having(place, format)), scaling=replace(one, is_piecewise=is_piecewise)
+                )
+                for format, one in product(family, scalings)
+            ]
+            if self._has_its_size(options[0].imitated(None)):
+                yield from map(_Option.of, options)
 
-def is_beyond_chance(likeness: float, on_other_grids: Callable[[], Tensor]) -> bool:
-    if likeness < policy.LEAST_LIKENESS:
-        return False
-    by_chance = float(on_other_grids().square().mean().sqrt())
-    return likeness > min(policy.SIGNIFICANT_LIKENESS * by_chance, policy.SAME_ROUNDING)
+    def _presets(self) -> Iterator[_Option]:
+        arithmetic = self.known.arithmetic
+        for side, name in product(self.sides, ("tf32", "ggml")):
+            yield _Option.of(self._having(side, _merged(arithmetic[side], PRESETS[name])))
+        if len(self.segment.blocks) <= 1:  # an exact replay of ARM's sums is too slow for more
+            for side in (side for side in Side if side in self.sides or arithmetic[side].sums_attention_in_f16):
+                arithmetic = arithmetic.having([side], _merged(arithmetic[side], PRESETS["ggml-arm"]))
+            yield _Option.of(replace(self.known, arithmetic=arithmetic))
 
+    def _in_the_ada_scales(self) -> Iterator[_Option]:
+        """Ports often keep just these in 16 bits, and no place is narrower than `results` that covers them."""
 
-def _likeness(replayer: Replayer, region: Region, declared: Hypothesis, coarser: Hypothesis) -> float:
-    """How far the port's error is the very error of that rounding; 0 if no further than by chance.
+        def replay(format: Format, fused_gelu: bool, seed: Seed) -> Variation:
+            patch = _ada_scales_alone(partial(dithered, seed, rounder_for(format)), fused_gelu)
+            is_block = lambda stage: bool(stage.stack) and stage.side is Side.DECODER  # noqa: E731
+            return lambda case, stage: [patch] * is_block(stage) + self.known.exact(case, stage)
 
-    Any small fault fits under a wider limit. But only a port that rounds so will round the same values the same way.
-    """
-    side, stride = region.gate.side, _stride(replayer, region)
-    found = strided(stride, replayer.found(region))
-    clean, as_declared = replayer.replay(region, [declared.exact, declared.imitated(None)], stride)
-    sizes = row_sizes(clean)[:, None]
-    left = ((found - as_declared) / sizes).flatten()
+        if self.replayer.case.rules.has_delay and any(block.side is Side.DECODER for block in self.segment.blocks):
+            for format, fused_gelu in product((a.F16, a.BF16), (False, True)):
+                rounding = self.known.arithmetic.dec.having(Place.RESULTS, format)
+                yield _Option(self._having(Side.DECODER, rounding), partial(replay, format, fused_gelu))
 
-    def cosines(replay: Replay, seeds: Iterable[Seed]) -> Tensor:
-        outputs = replayer.replay(region, list(map(replay, seeds)), stride)
-        errors = [((rows - clean) / sizes).flatten() for rows in outputs]
-        return torch.stack([torch.cosine_similarity(left, error, 0, 1e-30) for error in errors])
+    def _options(self) -> Iterator[_Option]:
+        for side in self.sides:
+            for place in self._places(side):
+                yield from self._in_one_place(side, place)
+        yield from (option for option in self._presets() if self._has_its_size(option.replay(0)))
+        yield from self._in_the_ada_scales()
 
-    likeness = {replay: float(cosines(replay, [None])) for replay in _replays(declared, coarser, side)}
-    best = max(likeness, key=likeness.__getitem__)
-    if _is_dumped_so(replayer, region, declared, coarser):
-        return 1 + likeness[best]
-    is_proof = is_beyond_chance(likeness[best], lambda: cosines(best, range(policy.NOISE_SAMPLES)))
-    return likeness[best] if is_proof else 0
+    def _is_proved(self, option: _Option) -> bool:
+        left = self._error - self._error_of(self.known.imitated(None))
+
+        def cosines(seeds: Iterable[Seed]) -> Tensor:
+            errors = (self._error_of(option.replay(seed)) for seed in seeds)
+            return torch.stack([torch.cosine_similarity(left, error, 0, 1e-30) for error in errors])
+
+        return is_beyond_chance(float(cosines([None])), lambda: cosines(range(policy.NOISE_SAMPLES)))
+
+    def by_replay(self) -> Hypothesis | None:
+        """Beyond a few blocks rounding is chaotic, and no replay is like the port."""
+        if len(self.segment.blocks) > MANY_BLOCKS:
+            return None
+        best, least = None, math.inf
+        for option in (option for option in self._options() if option.hypothesis.arithmetic != self.known.arithmetic):
+            if (residual := float((self._error - self._error_of(option.replay(None))).norm())) < 0.98 * least:
+                best, least = option, residual
+        return best.hypothesis if best and self._is_proved(best) else None
+
+    def _is_dumped_in(self, format: Format) -> bool:
+        """Whether the port's own numbers lie on that grid. A step of decoding may have a scale of its own."""
+        found = torch.cat([self.replayer.reader.rows(gate.name) for gate in self.region.gates])
+        found = found[: len(self.replayer.case.prompt)] if self.region.gate.side is Side.DECODER else found
+        moved = ((rounder_for(format, scaling)(found) - found).norm() for scaling in _ZERO_POINTS)
+        return bool(min(moved) <= _SAME_VALUES * found.norm())
+
+    def by_the_dump(self) -> Iterator[Hypothesis]:
+        """On the gate's own side, and then on all that leads to it."""
+        arithmetic = self.known.arithmetic
+        formats = [format for family in _families(Place.RESULTS) for format in family]
+        coarser = [one for one in formats if one.bits <= arithmetic[self.region.gate.side].results.bits]
+        for format, count in product(filter(self._is_dumped_in, coarser), range(len(self.sides))):
+            widened = arithmetic
+            for side in (side for side in self.sides[: count + 1] if format.bits < arithmetic[side].results.bits):
+                widened = widened.having([side], _merged(arithmetic[side], Rounding(results=format)))
+            if widened != arithmetic:
+                yield replace(self.known, arithmetic=widened)
 
 
 def coarser_rounding(replayer: Replayer, region: Region, declared: Hypothesis) -> Hypothesis | None:
     """The hypothesis with the arithmetic that the port shows, if the region holds under it."""
-    options = (replace(declared, arithmetic=option) for option in _options(replayer, region, declared.arithmetic))
-    if len(replayer.segment(region).blocks) > MANY_BLOCKS:  # rounding is chaotic by then, so no replay is like the port
-        options = (option for option in options if _is_dumped_so(replayer, region, declared, option))
-    holding = [option for option in options if option != declared and _could_be(replayer, region, option)]
-    likeness = {option: _likeness(replayer, region, declared, option) for option in holding}
-    best = max(holding, key=likeness.__getitem__, default=None)
-    return best if best and likeness[best] else None
+
+    def holds(hypothesis: Hypothesis) -> bool:
+        return compare(replayer, region, hypothesis).holds
+
+    known = declared
+    for _ in range(_ROUNDS):
+        search = _Round(replayer, region, known)
+        dumped = (replace(one, scaling=declared.scaling) for one in search.by_the_dump())
+        if shown := next(filter(holds, dumped), None):
+            return shown
+        if not (further := search.by_replay()):
+            return None
+        known = further
+        if holds(plain := replace(known, scaling=declared.scaling)):
+            return plain
+    return None

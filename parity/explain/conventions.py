@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from voxgate.model.arithmetic import Rounding
+from voxgate.model.arithmetic import FLOAT32
 from voxgate.model.gates import MEL, Side
 from voxgate.model.hparams import FRAMES_PER_TOKEN
 from voxgate.parity import policy
@@ -20,7 +20,6 @@ from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay import Hypothesis, Patch, Region, Replayer
 from voxgate.parity.replay.ggml_imitation import SUMMED_ROWS, attention_summed_in_f16
 from voxgate.parity.replay.imitation import first_summed_in_f16
-from voxgate.parity.replay.rounding import FORMATS
 from voxgate.parity.result import WIDENING, Convention
 
 
@@ -28,8 +27,8 @@ def possible(replayer: Replayer, region: Region, hypothesis: Hypothesis) -> list
     """Those that would widen the region's limits further."""
     segment, arithmetic = replayer.segment(region), hypothesis.arithmetic
     causal = [block for block in segment.blocks if block.stack and block.stack.rope_theta]
-    sums_in_f16 = any(FORMATS[arithmetic[block.side]].like_ggml for block in causal)
-    rounds_blocks = replayer.has_decoder_gates and arithmetic.dec is not Rounding.F32
+    sums_in_f16 = any(arithmetic[block.side].sums_attention_in_f16 for block in causal)
+    rounds_blocks = replayer.has_decoder_gates and arithmetic.dec != FLOAT32
     applies = {
         Convention.DIRECT_DFT: MEL in segment.names,
         Convention.SHORT_BATCHES: sums_in_f16,

@@ -58,10 +58,7 @@ def for_unexplained(measured: Measured, region: Region, gate: Gate) -> str:
     if gate.name == MEL and _is_other_audio(found, clean):
         return "Its loudness does not follow this clip's: was the dump made from other audio?"
     if gate.name == EMBEDDED and found.shape == clean.shape and _has_other_weights(replayer, found, clean):
-        return (
-            "The ids are right, so the port has other weights. If it read a quantised file, pass --gguf. "
-            "If it quantises by itself, check it against a copy of the checkpoint with its dequantised weights."
-        )
+        return "The ids are right, so the port has other weights. If they are quantised, pass --gguf or --weights."
     if inner := [part.name for part in inside(gate) if not region.stage.given and not gate.part]:
         return f"To place it at one operation, dump any of {', '.join(inner)}."
     return ""

@@ -7,6 +7,7 @@ from voxgate.files.findings import Finding
 from voxgate.model.gates import EMBEDDED, Gate, Graph, Part, Side
 from voxgate.parity.catalogue.registry import FAULTS
 from voxgate.parity.catalogue.symptoms import COARSER
+from voxgate.parity.explain.coarser import advice
 from voxgate.parity.explain.diagnosis import Hypotheses
 from voxgate.parity.measure import Measured
 from voxgate.parity.reference import Stage
@@ -84,9 +85,8 @@ class Listing:
     def _as_rounding(self, fault: Fault) -> Fault:
         """Name the option to pass. A fault that is part of the port's true arithmetic is that rounding too."""
         arithmetic, side = self.shown.known.arithmetic, self._graph[fault.gate].side
-        if fault.cause and (fault.cause == COARSER.id or arithmetic[side] in FAULTS[fault.cause].right_in):
-            remedy = f"The port rounds as {arithmetic} does. If that is meant, pass --arithmetic {arithmetic}."
-            return Fault(fault.gate, fault.message, (COARSER.id,), remedy)
+        if fault.cause and (fault.cause == COARSER.id or arithmetic[side].results in FAULTS[fault.cause].right_in):
+            return Fault(fault.gate, fault.message, (COARSER.id,), advice(arithmetic), value=str(arithmetic))
         return fault
 
     def once_each(self, faults: Iterable[Fault]) -> list[Fault]:

@@ -37,7 +37,8 @@ def applicable(replayer: Replayer, region: Region, hypothesis: Hypothesis, forms
         if form.place not in had
         and form not in hypothesis.forms
         and any(
-            form.reaches(replayer.case, s) and hypothesis.arithmetic[s.side] not in form.fault.right_in for s in stages
+            form.reaches(replayer.case, s) and hypothesis.arithmetic[s.side].results not in form.fault.right_in
+            for s in stages
         )
     ]
 

@@ -15,7 +15,6 @@ from voxgate.parity.measure.choices import Choice, token_choices
 from voxgate.parity.measure.search import BRANCHES, greedy, likeliest_path
 from voxgate.parity.reference import EMBEDDING, Case
 from voxgate.parity.replay import Hypothesis, Reader, Replayer, Unreadable
-from voxgate.parity.replay.rounding import FORMATS
 from voxgate.parity.result import Convention
 
 _FEW_BRANCHES = 4  # which cost no more than one
@@ -46,7 +45,9 @@ def own_prompt(case: Case, reader: Reader, audio_rows: int) -> list[int]:
 
 def stepwise(hypothesis: Hypothesis, case: Case) -> Hypothesis:
     """Whatever pass its gates are from, a Realtime port chooses its tokens one position at a time."""
-    in_f16 = case.rules.token_for_each_audio_row and FORMATS[hypothesis.arithmetic.dec].like_ggml and not case.streamed
+    in_f16 = (
+        case.rules.token_for_each_audio_row and hypothesis.arithmetic.dec.sums_attention_in_f16 and not case.streamed
+    )
     return hypothesis.with_conventions(Convention.SHORT_BATCHES) if in_f16 else hypothesis
 
 

@@ -8,6 +8,7 @@ from voxgate.model.vocabulary import CONTROL_TOKENS
 from voxgate.parity import policy
 from voxgate.parity.measure.comparison import Comparison
 from voxgate.parity.reference import Case
+from voxgate.parity.reference.weights import HEAD
 from voxgate.parity.replay import Executor
 from voxgate.parity.replay.region import centred
 
@@ -18,7 +19,7 @@ def _nearest_possible(case: Case, logits: Tensor) -> Tensor:
     """The vocabulary is far larger than the decoder's width, so almost no vector is a product of the head."""
     reference = case.reference
     some = slice(CONTROL_TOKENS, CONTROL_TOKENS + _ROWS_A_CHANNEL * case.hp.decoder.width)
-    weights = centred(reference.loader.load(reference.head, some).cpu().double().T)
+    weights = centred(reference.loader.load(HEAD, some).cpu().double().T)
     hidden = torch.linalg.lstsq(weights @ weights.T, weights @ logits[:, some].T.cpu().double()).solution.T
     (nearest,) = Executor(case, {HIDDEN: hidden.to(logits)}).result([reference.head_stage(range(len(logits)))])
     return centred(nearest)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from voxgate.model.arithmetic import Rounding
+from voxgate.model.arithmetic import FLOAT32
 from voxgate.model.gates import EMBEDDED
 from voxgate.parity import policy
 from voxgate.parity.measure.comparison import Comparison, evidence_of, settled
@@ -47,7 +47,7 @@ def _suffices(replayer: Replayer, region: Region, at: Comparison) -> bool:
     if region.gate.name == EMBEDDED:  # its floor is zero, unless an imitation rounds it
         return not at.error.max_abs or bool(at.limits.row_noises.any())
     segment = replayer.segment(region)
-    in_float32 = all(replayer.declared.arithmetic[stage.side] is Rounding.F32 for stage in segment.stages)
+    in_float32 = all(replayer.declared.arithmetic[stage.side] == FLOAT32 for stage in segment.stages)
     if in_float32 or not segment.whole_blocks:
         return True
     block, *others = segment.whole_blocks

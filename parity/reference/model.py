@@ -142,7 +142,6 @@ class Reference:
         self.files, self.hp, self.device = files, hp, device
         self.config, extractor = load_config(files)
         self._realtime = self.config.model_type == "voxtral_realtime"
-        self.head = EMBEDDING if self._realtime else HEAD
         self.loader = Loader(files, self.config, device, storage)
         self._mel = _Mel(extractor)
         architecture = transformers.VoxtralRealtimeModel if self._realtime else transformers.VoxtralModel
@@ -235,7 +234,7 @@ class Reference:
         def call(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
             return forward(x[[min(position, len(x) - 1) for position in positions]])
 
-        return Stage(ALL_LOGITS, (HIDDEN,), Side.DECODER, self.table(self.head, widened), "", call, table=self.head)
+        return Stage(ALL_LOGITS, (HIDDEN,), Side.DECODER, self.table(HEAD, widened), "", call, table=HEAD)
 
 
 def _batched(forward: Callable[..., Tensor], x: Tensor) -> Tensor:

@@ -88,13 +88,20 @@ class Loader:
             self._lora = Settings.read(files.adapter / ADAPTER_CONFIG).values
             self._adapter = {short_name(key): home for key, home in index([files.adapter / ADAPTER_WEIGHTS]).items()}
 
+    def _source(self, name: str) -> str:
+        """Realtime's head is always its embedding, though a port may round the two apart."""
+        return EMBEDDING if self._realtime and name == HEAD else name
+
     def _read(self, home: Stored, rows: slice = EVERY_ROW) -> Tensor:
         return home.floats(rows).to(self.device)
 
     def digest(self, name: str) -> str:
         """Of all that `load` and `adapter` make this weight from."""
-        layer = name.removesuffix("weight")
-        homes = [self._homes.get(name), *(home for key, home in self._adapter.items() if key.startswith(layer))]
+        layer = self._source(name).removesuffix("weight")
+        homes = [
+            self._homes.get(self._source(name)),
+            *(home for key, home in self._adapter.items() if key.startswith(layer)),
+        ]
         lora = self._lora if len(homes) > 1 else None
         stored = self.storage.digest(name) if self.storage else None
         return cache.digest([home and home.digest for home in homes], lora, self._native, stored)
@@ -116,7 +123,7 @@ class Loader:
 
     def adapter(self, name: str, rows: slice = EVERY_ROW) -> tuple[Tensor, Tensor, Tensor] | None:
         """For a layer with LoRA: A, the scaled B, and DoRA's factor for each output."""
-        layer = name.removesuffix(".weight")
+        layer = self._source(name).removesuffix(".weight")
         if f"{layer}.lora_A.weight" not in self._adapter:
             return None
         home = self._adapter[f"{layer}.lora_A.weight"]
@@ -128,16 +135,16 @@ class Loader:
         factor = up.new_ones(len(up))
         for key in (f"{layer}.lora_magnitude_vector", f"{layer}.lora_magnitude_vector.weight"):
             if key in self._adapter:
-                factor = self._read(self._adapter[key], rows) / torch.addmm(self._base(name, rows), up, down).norm(
-                    dim=1
-                )
+                factor = self._read(self._adapter[key], rows) / torch.addmm(
+                    self._base(self._source(name), rows), up, down
+                ).norm(dim=1)
         return down, up, factor
 
     def _may_stay_stored(self, name: str) -> bool:
         """Whether it is a large matrix that `load` would only widen."""
-        if name in self._adapter or self._native or (self.storage and self.storage.is_rounded(name)):
+        if self._source(name) in self._adapter or self._native or (self.storage and self.storage.is_rounded(name)):
             return False
-        shape = self._homes[name].shape
+        shape = self._homes[self._source(name)].shape
         return self.device == "cpu" and len(shape) == 2 and math.prod(shape) >= LARGE
 
     def load(self, name: str, rows: slice = EVERY_ROW, widened: bool = True) -> Tensor:
@@ -146,8 +153,8 @@ class Loader:
         If not `widened`, it may come in its stored type, for `faster_products`.
         """
         if not widened and self._may_stay_stored(name):
-            return self._homes[name].as_stored(rows)
-        tensor = self._base(name, rows)
+            return self._homes[self._source(name)].as_stored(rows)
+        tensor = self._base(self._source(name), rows)
         if self.storage and (rounding := self.storage.rounding(name, rows)):
             stored, exact = (part.to(self.device) for part in rounding)
             if adapter := self.adapter(name, rows):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
-from voxgate.model.arithmetic import Rounding
+from voxgate.model.arithmetic import Format
 from voxgate.model.family import Family
 from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay.patch import Patch
@@ -20,7 +20,7 @@ class KnownFault:
     patches: tuple[MakePatch, ...] = ()  # the ways in which ports have made it
     family: Family | None = None
     needs: str = ""  # what the audio must be like for it to show, if not any clip will do
-    right_in: tuple[Rounding, ...] = ()  # arithmetics of which it is simply a part
+    right_in: tuple[Format, ...] = ()  # it is simply a part of computing in one of these
     in_few_rows: bool = False  # whether a sample of the rows may miss most of its signature
 
     @property

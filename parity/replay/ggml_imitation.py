@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.files.ggml import TYPES, WEIGHT_TYPES
+from voxgate.model.arithmetic import FORMATS, Format
 from voxgate.parity import policy
 from voxgate.parity.replay.patch import Patch
-from voxgate.parity.replay.rounding import Rounder, Seed, factors, to_bf16, to_f16, to_f32, to_int8
+from voxgate.parity.replay.rounding import Seed, factors
 
-_FLOAT_ROUNDING: dict[str, Rounder] = {"F32": to_f32, "F16": to_f16, "BF16": to_bf16}
 # What ggml rounds a layer's input to, by the type of its weights.
-INPUT_ROUNDING: dict[str, Rounder] = {
-    name: partial(to_int8, 256 if kind.block_weights == 256 else 32) if kind.quantised else _FLOAT_ROUNDING[name]
+INPUT_FORMATS = {
+    name: Format.in_blocks(256 if kind.block_weights == 256 else 32) if kind.quantised else FORMATS[name.lower()]
     for name, kind in TYPES.items()
     if name in WEIGHT_TYPES
 }

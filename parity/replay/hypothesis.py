@@ -1,6 +1,6 @@
 """What a port is taken to do, when the reference recomputes one of its gates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.parity import policy
@@ -9,7 +9,7 @@ from voxgate.parity.replay.executor import Variation
 from voxgate.parity.replay.forms import Form
 from voxgate.parity.replay.imitation import imitation
 from voxgate.parity.replay.patch import Patch
-from voxgate.parity.replay.rounding import Seed
+from voxgate.parity.replay.rounding import Scaling, Seed
 from voxgate.parity.result import Convention
 
 
@@ -18,6 +18,7 @@ class Hypothesis:
     arithmetic: Arithmetic
     conventions: frozenset[Convention] = frozenset()
     forms: tuple[Form, ...] = ()  # of the faults that it has
+    scaling: Scaling = field(default_factory=Scaling)  # only a search for the port's rounding sets another
 
     def with_forms(self, *forms: Form) -> "Hypothesis":
         return replace(self, forms=(*self.forms, *forms))
@@ -62,5 +63,6 @@ class _Imitated:
     seed: Seed
 
     def __call__(self, case: Case, stage: Stage) -> list[Patch]:
-        rounding = imitation(self.hypothesis.arithmetic, self.hypothesis.conventions, self.seed, case, stage)
-        return rounding + self.hypothesis.exact(case, stage)
+        port = self.hypothesis
+        rounding = imitation(port.arithmetic[stage.side], port.scaling, port.conventions, self.seed, case, stage)
+        return rounding + port.exact(case, stage)

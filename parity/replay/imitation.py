@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,46 +10,100 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.arithmetic import Arithmetic
-from voxgate.model.gates import MEL
+from voxgate.model.arithmetic import BY_WEIGHTS, F32, INT8_TENSOR, Format, Place, Rounding
+from voxgate.model.gates import MEL, Side
+from voxgate.model.hparams import FRAMES_PER_TOKEN
 from voxgate.parity import policy
-from voxgate.parity.reference import Case, Stage
+from voxgate.parity.reference import ALL_LOGITS, Case, Stage
 from voxgate.parity.replay import resampling
-from voxgate.parity.replay.ggml_imitation import INPUT_ROUNDING, attention_summed_in_f16, product_in_f16_lanes
+from voxgate.parity.replay.ggml_imitation import INPUT_FORMATS, attention_summed_in_f16, product_in_f16_lanes
 from voxgate.parity.replay.patch import Patch
-from voxgate.parity.replay.rounding import FORMATS, NumberFormat, Rounder, Seed, dithered, factors, to_f16, to_f32
+from voxgate.parity.replay.rounding import Rounder, Scaling, Seed, dithered, factors, rounder_for
 from voxgate.parity.result import Convention
 
-
-def _rounded_inputs(rounding: NumberFormat, seed: Seed) -> Patch:
-    """Arithmetic in float32 on inputs that are rounded for each product."""
-
-    def multiply(stored: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        rounded = partial(dithered, seed, INPUT_ROUNDING[stored] if rounding.like_ggml else to_f32)
-        x = rounded(x) if original is F.linear else rounded(x.mT).mT
-        if rounding.sums_in_f16_lanes and stored == "F16":
-            return product_in_f16_lanes(seed, original, x, weight, *rest)
-        return original(x, weight, *rest)
-
-    def attend(original: Any, *qkv: Tensor, **kwargs: Any) -> Tensor:
-        return original(*(dithered(seed, to_f16 if rounding.like_ggml else to_f32, part) for part in qkv), **kwargs)
-
-    return Patch(calls={F.scaled_dot_product_attention: attend}, product=multiply)
+_LAYERS = F.layer_norm, F.gelu, F.silu, F.embedding
+_ELEMENTWISE = Tensor.add, Tensor.mul, Tensor.masked_scatter
 
 
-def _rounded_results(rounder: Rounder, seed: Seed) -> Patch:
-    """Weights and the result of every operation are held in 16 bits."""
+@dataclass(frozen=True)
+class _Draw:
+    """One imitation of one stage."""
 
-    def operate(original: Any, *args: Any, **kwargs: Any) -> Tensor:
-        result = original(*args, **kwargs)
-        return dithered(seed, rounder, result) if result.dtype == torch.float32 and result.ndim else result
+    rounding: Rounding
+    seed: Seed
+    scaling: Scaling
+    case: Case
+    stage: Stage
 
-    def multiply(_: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        return operate(original, dithered(seed, rounder, x), rounder(weight), *rest)
+    def _by_call(self, rounder: Rounder, x: Tensor) -> Tensor:
+        """As a port that runs the prompt in one call, and then each token in another."""
+        in_encoder = self.stage.side is Side.ENCODER
+        if x.ndim < 2 or (in_encoder and not self.case.rules.token_for_each_audio_row):
+            return rounder(x)
+        per_token = FRAMES_PER_TOKEN if in_encoder and self.stage.stack else 1
+        seams = list(range(per_token * len(self.case.prompt), x.shape[-2], per_token))
+        return torch.cat([rounder(part) for part in x.tensor_split(seams, -2)], -2)
 
-    layers = F.scaled_dot_product_attention, F.layer_norm, F.gelu, F.silu, F.embedding
-    elementwise = Tensor.add, Tensor.mul, Tensor.masked_scatter
-    return Patch(calls=dict.fromkeys((*layers, *elementwise), operate), product=multiply)
+    def rounded(self, format: Format, x: Tensor) -> Tensor:
+        """In float32 that is the last bit."""
+        rounder = rounder_for(format, self.scaling)
+        by_call = format == INT8_TENSOR and self.scaling.is_piecewise
+        return dithered(self.seed, partial(self._by_call, rounder) if by_call else rounder, x)
+
+    def _rounded_heads(self, format: Format, heads: Tensor) -> Tensor:
+        """A row is all the heads of one position."""
+        if self.scaling.is_piecewise or not format.is_scaled:
+            return self.rounded(format, heads)
+        rows = self.rounded(format, heads.transpose(1, 2).flatten(2))
+        return rows.unflatten(2, (heads.shape[1], -1)).transpose(1, 2)
+
+    def _result(self, result: Tensor) -> Tensor:
+        is_rounded = self.rounding.results != F32 and result.dtype == torch.float32 and result.ndim
+        return self.rounded(self.rounding.results, result) if is_rounded else result
+
+    def _operand(self, format: Format, x: Tensor) -> Tensor:
+        return self.rounded(self.rounding.storage if format == F32 else format, x)
+
+    def _linear_operands(self, stored: str, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        format = INPUT_FORMATS[stored] if self.rounding.inputs == BY_WEIGHTS else self.rounding.inputs
+        return self._operand(format, x), rounder_for(self.rounding.weights)(weight)
+
+    def _convolution_operands(self, stored: str, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
+        """A row of its input is one frame, and a row of its kernel is all that one output channel reads."""
+        format = self.rounding.conv
+        if format == BY_WEIGHTS:
+            return self._operand(INPUT_FORMATS[stored], x.mT).mT, kernel
+        # Every port holds the same kernel, so a float format moves it in just one way.
+        rounder = partial(self.rounded, format) if format.is_scaled else rounder_for(format)
+        return self._operand(format, x.mT).mT, rounder(kernel.flatten(1)).reshape(kernel.shape)
+
+    def _multiply(self, stored: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        operands = self._linear_operands if original is F.linear else self._convolution_operands
+        x, weight = operands(stored, x, rounder_for(self.rounding.storage)(weight))
+        in_lanes = self.rounding.sums_in_f16_lanes and stored == "F16"
+        product = (
+            product_in_f16_lanes(self.seed, original, x, weight, *rest) if in_lanes else original(x, weight, *rest)
+        )
+        return self._result(product)
+
+    def _attend(self, original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
+        keys, values = (self._rounded_heads(self.rounding.kv, part) for part in (k, v))
+        return self._result(original(self.rounded(self.rounding.queries, q), keys, values, **kwargs))
+
+    def _before_the_head(self, run: Rounder, hidden: Tensor) -> Tensor:
+        """A port may give its head every position, and they then share one scale."""
+        return run(self.rounded(INT8_TENSOR, hidden))
+
+    def patch(self) -> Patch:
+        def operate(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+            return self._result(original(*args, **kwargs))
+
+        calls = dict.fromkeys((*_LAYERS, *_ELEMENTWISE), operate) if self.rounding.results != F32 else {}
+        calls |= {F.scaled_dot_product_attention: self._attend}
+        if self.stage.gate == ALL_LOGITS and self.rounding.inputs == INT8_TENSOR:
+            rest = replace(self, rounding=self.rounding.having(Place.INPUTS, F32))
+            return replace(rest.patch(), around=self._before_the_head)
+        return Patch(calls=calls, product=self._multiply)
 
 
 def _direct_dft(seed: Seed, stft: Any, samples: Tensor, size: int, *args: Any, **kwargs: Any) -> Tensor:
@@ -60,12 +115,12 @@ def _direct_dft(seed: Seed, stft: Any, samples: Tensor, size: int, *args: Any, *
     return torch.complex(angles.cos() @ frames, -angles.sin() @ frames)
 
 
-def _frontend(rounding: NumberFormat, conventions: Collection[Convention], seed: Seed) -> Patch:
+def _frontend(rounding: Rounding, conventions: Collection[Convention], seed: Seed) -> Patch:
     """Every port computes the mel in float32 or better."""
 
     def jittered(run: Rounder, samples: Tensor) -> Tensor:
         jitter = torch.randn(len(samples), generator=torch.Generator().manual_seed(seed or 0)).to(samples)
-        return dithered(seed, rounding.results or to_f32, run(samples * (1 + 2**-23 * jitter)))
+        return dithered(seed, rounder_for(rounding.storage), run(samples * (1 + 2**-23 * jitter)))
 
     direct = {torch.stft: partial(_direct_dft, seed)} if Convention.DIRECT_DFT in conventions else {}
     return Patch(calls=direct, around=jittered)
@@ -91,18 +146,14 @@ def first_summed_in_f16(case: Case, conventions: Collection[Convention]) -> int 
 
 
 def imitation(
-    arithmetic: Arithmetic, conventions: Collection[Convention], seed: Seed, case: Case, stage: Stage
+    rounding: Rounding, scaling: Scaling, conventions: Collection[Convention], seed: Seed, case: Case, stage: Stage
 ) -> list[Patch]:
-    rounding = FORMATS[arithmetic[stage.side]]
     if stage.gate == MEL:
         resampler = [_barely_good_resampler(seed, case)] if Convention.OWN_RESAMPLER in conventions else []
         return [_frontend(rounding, conventions, seed), *resampler]
     # HF's float32 angles lose digits at late positions, and a port that keeps them is no less right.
-    exact_angles = Patch(rope={"exact": True})
-    if rounding.results:
-        return [exact_angles, _rounded_results(rounding.results, seed)]
-    found = [exact_angles, _rounded_inputs(rounding, seed)]
+    found = [Patch(rope={"exact": True}), _Draw(rounding, seed, scaling, case, stage).patch()]
     first_row = first_summed_in_f16(case, conventions)
-    if rounding.like_ggml and stage.stack and stage.stack.rope_theta and first_row is not None:
+    if rounding.sums_attention_in_f16 and stage.stack and stage.stack.rope_theta and first_row is not None:
         found.append(attention_summed_in_f16(seed, slice(first_row, None), stage.stack.window))
     return found

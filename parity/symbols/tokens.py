@@ -13,7 +13,7 @@ from functools import cached_property
 from torch import Tensor
 
 from voxgate.engines.engine import Candidate
-from voxgate.model.arithmetic import Rounding
+from voxgate.model.arithmetic import FLOAT32
 from voxgate.model.gates import HIDDEN, MEL, TEXT, TOKENS
 from voxgate.model.vocabulary import EOS
 from voxgate.parity.catalogue.symptoms import NOT_ARGMAX
@@ -22,7 +22,6 @@ from voxgate.parity.measure import Choice, Measured, blame, first_departure, tok
 from voxgate.parity.measure.decoding import choices_when_decoding, stepwise
 from voxgate.parity.measure.port_text import plain
 from voxgate.parity.replay import Hypothesis
-from voxgate.parity.replay.rounding import FORMATS
 from voxgate.parity.result import Convention, Evidence, Fault
 from voxgate.parity.symbols.ending import Ending, ending_of
 
@@ -96,7 +95,8 @@ class TokenJudge:
         """A port may take the argmax of log-probabilities in its own type, where two close ones become equal."""
         logits = self.logits[step].double()
         margin = float(logits.max() - logits[token])
-        tie = FORMATS[self.declared.arithmetic.dec].last_bit * float(logits.logsumexp(0) - logits[token])
+        last_bit = 2.0**-self.declared.arithmetic.dec.storage.bits
+        tie = last_bit * float(logits.logsumexp(0) - logits[token])
         return margin if margin > tie else 0
 
     def _not_argmax(self) -> Iterator[Fault]:
@@ -124,13 +124,13 @@ class TokenJudge:
     def _views_given(self, known: Hypothesis) -> Iterator[_View]:
         if known != self.declared:
             yield self._view(known, self._choices(known, self.replayer.hidden(known.variations)))
-        if known.arithmetic.dec is not Rounding.F32 and not self._dumped_the_choosing_pass(known):
+        if known.arithmetic.dec != FLOAT32 and not self._dumped_the_choosing_pass(known):
             other = stepwise(known, self.replayer.case)
             if self.replayer.has_decoder_gates:
                 other = other.with_conventions(Convention.SECOND_PASS)
             if other != known:
                 yield self._view(other, choices_when_decoding(self.replayer, other, self._with_eos))
-        if Convention.SECOND_PASS in known.conventions and known.arithmetic.enc is not Rounding.F32:
+        if Convention.SECOND_PASS in known.conventions and known.arithmetic.enc != FLOAT32:
             # A second pass of the whole model ran the encoder again too, and rounded it otherwise.
             yield self._view(known, choices_when_decoding(self.replayer.with_only([MEL]), known, self._with_eos))
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from voxgate.convert import writer
 from voxgate.convert.build import labelled, layout_for
 from voxgate.convert.checkpoint.opening import Checkpoint
+from voxgate.convert.matching.proving import prove
 from voxgate.convert.options import Build as Build
 from voxgate.convert.plan import Plan
 from voxgate.convert.verify import Verification, verify_files
 from voxgate.errors import VoxgateError
 from voxgate.files.inspection import inspect as inspect
-from voxgate.files.model_files import ModelFiles
+from voxgate.files.model_files import ModelFiles, has_an_unknown_layout
 from voxgate.fixtures import build as fixtures
 from voxgate.fixtures.shapes import SHAPES
 from voxgate.support import disks, downloads, hub
@@ -107,4 +108,11 @@ def verify(
     gguf: str | Path, source: str | Path | None = None, build: Build | None = None, mmproj: str | Path | None = None
 ) -> Verification:
     """Check a file against the catalog and its digests and, given a source, every tensor, key and token."""
-    return verify_files(ModelFiles.open(gguf, mmproj), open_checkpoint(source, build) if source else None)
+    return verify_against(Path(gguf), open_checkpoint(source, build) if source else None, mmproj)
+
+
+def verify_against(gguf: Path, checkpoint: Checkpoint | None, mmproj: str | Path | None = None) -> Verification:
+    """In a layout that voxgate does not know, the tensors are matched with the checkpoint's by their values."""
+    if checkpoint and not mmproj and has_an_unknown_layout(gguf):
+        return prove(gguf, checkpoint).verification
+    return verify_files(ModelFiles.open(gguf, mmproj), checkpoint)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from voxgate.fixtures.shapes import SHAPES
-from voxgate.model.arithmetic import Arithmetic, Rounding
+from voxgate.model.arithmetic import Arithmetic
 from voxgate.model.gates import ENCODED, Graph, Side
 from voxgate.parity import policy
 from voxgate.parity.catalogue.registry import FAULTS
@@ -217,10 +217,3 @@ def test_its_example_notices_another_value(name, factor, monkeypatch):
     value = getattr(policy, name)
     monkeypatch.setattr(policy, name, int(value * factor) if type(value) is int and value > 1 else value * factor)
     assert not EXAMPLES[name]()
-
-
-def test_an_arithmetic_without_a_number_format_raises(monkeypatch):
-    assert set(rounding.FORMATS) == set(Rounding)
-    monkeypatch.delitem(rounding.FORMATS, Rounding.BF16)
-    with pytest.raises(KeyError):
-        BF16.imitated(0)(None, Stub(side=Side.DECODER, gate="dec.block.0.out"))

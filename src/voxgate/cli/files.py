@@ -10,7 +10,7 @@ import click
 from voxgate.cli.command import Command
 from voxgate.cli.options import PATH, options_of, say
 from voxgate.convert.options import OF_THE_SOURCE, TYPES_HELP, Build
-from voxgate.errors import VoxgateError, could_not_run
+from voxgate.errors import VoxgateError, could_not_run, some
 from voxgate.parity.options import Options
 from voxgate.support.terminal import log, write
 
@@ -53,6 +53,12 @@ def _show_verification(gguf: Path, source: str | None, result: "Verification") -
     if count := len(result.findings):
         say(f"FAIL: {gguf} has {count} fault{'s' * (count > 1)}. Fetch or convert it again.")
         return
+    if result.left_over is not None:
+        say(f"PASS: {gguf}: it holds each of the {result.tensors} tensors of {source}, exactly or rounded.")
+        say("Its layout is not one that voxgate knows, so its keys and its vocabulary were not checked.")
+        if result.left_over:
+            say(f"These are none of the model's tensors, and were left alone: {some(result.left_over, 6)}.")
+        return
     proofs = [
         "the catalog",
         *["their digests"] * result.digests_checked,
@@ -66,13 +72,16 @@ def _show_verification(gguf: Path, source: str | None, result: "Verification") -
 @click.command(cls=Command)
 @click.argument("ggufs", metavar="GGUF...", type=PATH, nargs=-1, required=True)
 @options_of(Options, ["mmproj"])
-@click.option("--source", metavar="SOURCE", help="Also compare every tensor, key and token with this checkpoint.")
+@click.option(
+    "--source",
+    metavar="SOURCE",
+    help="Also compare every tensor, key and token with this checkpoint. The file may then be in any layout.",
+)
 @options_of(Build, OF_THE_SOURCE)
 def verify(ggufs: tuple[Path, ...], mmproj: Path | None, source: str | None, **build: Any) -> int:
     """Check GGUF files against the catalog and their own digests."""
     from voxgate import api
-    from voxgate.convert.verify import verify_files
-    from voxgate.files.model_files import ModelFiles, main_files
+    from voxgate.files.model_files import main_files
 
     if not source and any(build.values()):
         raise click.UsageError("--lora and --base need --source.")
@@ -80,7 +89,7 @@ def verify(ggufs: tuple[Path, ...], mmproj: Path | None, source: str | None, **b
     status = 0
     for gguf in main_files(ggufs, mmproj):
         try:
-            result = verify_files(ModelFiles.open(gguf, mmproj), checkpoint)
+            result = api.verify_against(gguf, checkpoint, mmproj)
         except (VoxgateError, OSError) as error:
             log.error("Error: %s", could_not_run(error))
             status = 2

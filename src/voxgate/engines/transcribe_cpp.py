@@ -13,7 +13,7 @@ from voxgate.engines.worker import WorkerFailed, run_once
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.transcribe_cpp import TranscribeCppLayout
-from voxgate.model.arithmetic import Arithmetic, Rounding, ggml_rounding
+from voxgate.model.arithmetic import Arithmetic, ggml_preset
 from voxgate.model.gates import PROJECTED, STREAM_LOGITS, TEXT
 from voxgate.model.hparams import CHUNK_SAMPLES, DELAYS, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_MS, TOKEN_SAMPLES
 from voxgate.request import Request
@@ -52,7 +52,7 @@ def _delay_ms(folder: Path, job: Job) -> int | None:
     return delay * TOKEN_MS if delay in DELAYS else None
 
 
-def adapt(folder: Path, job: Job, rounding: Rounding = Rounding.GGML) -> Candidate:
+def adapt(folder: Path, job: Job, preset: str = "ggml") -> Candidate:
     """A folder that the engine dumped."""
     request, streams, notes = job.request, job.hp.family.streams, []
     if streams and request.delay_ms is None:
@@ -62,7 +62,7 @@ def adapt(folder: Path, job: Job, rounding: Rounding = Rounding.GGML) -> Candida
     return Candidate(
         _EngineDump(folder, job.hp.decoder.width),
         request,
-        Arithmetic(rounding, rounding),
+        Arithmetic.parse(preset),
         "transcribe.cpp's own",
         tuple(notes),
         logits_chose_tokens=request.stream or not streams,
@@ -121,7 +121,7 @@ class TranscribeCpp(Transcriber):
 
     def run(self, job: Job, folder: Path) -> Candidate:
         _run_child(job, folder, {"TRANSCRIBE_DUMP_DIR": str(folder), "TRANSCRIBE_NO_REPETITION_GUARD": "1"})
-        return adapt(folder, job, ggml_rounding())
+        return adapt(folder, job, ggml_preset())
 
     def transcribe(self, job: Job, folder: Path) -> str:
         _run_child(job, folder, {})

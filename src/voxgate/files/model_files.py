@@ -71,8 +71,19 @@ def _not_voxtral(file: GgufFile) -> VoxgateError:
     if architecture.startswith("voxtral"):
         kind = "a Voxtral GGUF in another layout, such as CrispASR's"
     else:
-        kind = f"a GGUF of another model (its architecture is {architecture[:80]!r})"
-    return VoxgateError(f"{file.path} is {kind}. Make a file for transcribe.cpp or llama.cpp with `voxgate convert`.")
+        kind = f"a GGUF of another model or layout (its architecture is {architecture[:80]!r})"
+    return VoxgateError(
+        f"{file.path} is {kind}. `voxgate verify --source` can prove it, and `voxgate check --weights` can gate a port "
+        "that reads it. To run the model, make a file for transcribe.cpp or llama.cpp with `voxgate convert`."
+    )
+
+
+def has_an_unknown_layout(path: Path) -> bool:
+    """A folder and a safetensors file have one too."""
+    if path.is_dir() or path.suffix == ".safetensors":
+        return True
+    file = GgufFile(path)
+    return not (TranscribeCppLayout.of(file) or is_text_model(file) or _architecture(file) == MMPROJ_ARCHITECTURE)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from voxgate.engines.worker import WorkerFailed, run_once
 from voxgate.errors import VoxgateError
 from voxgate.files.dumps import Dump
 from voxgate.files.layouts.llama_cpp import LlamaCppLayout
-from voxgate.model.arithmetic import Arithmetic, ggml_rounding
+from voxgate.model.arithmetic import Arithmetic, ggml_preset
 from voxgate.model.hparams import SAMPLE_RATE
 from voxgate.request import Request
 from voxgate.support import cache
@@ -64,7 +64,7 @@ class LlamaCpp(Transcriber):
         notes = [f"llama.cpp ran from {self._folder}, with flash attention {'on' if self._flash_attention else 'off'}."]
         if job.hp.family.streams and job.request.max_tokens:
             notes.append(CAP_SET_ASIDE)
-        arithmetic = Arithmetic(ggml_rounding(), ggml_rounding())
+        arithmetic = Arithmetic.parse(ggml_preset())
         return Candidate(Dump(folder), request, arithmetic, "llama.cpp's own", tuple(notes))
 
     def transcribe(self, job: Job, folder: Path) -> str:

@@ -1,0 +1,87 @@
+"""Whether a file's own names agree with what its tensors were found to hold.
+
+Values cannot show that two tensors have changed places. Names can, if they follow any pattern: each kind of tensor
+then has one form of name, whose number rises with the block. And a name must not be the usual word for another tensor.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from voxgate.convert.matching.readings import Reading
+from voxgate.model.catalog import EMBEDDING, HEAD, Entry
+
+_REGULAR = 0.6  # of the tensors must follow a pattern, for one to be taken as meant
+# Tensors that can change places, by the end of their layer's name in the catalog, with the words that ports use.
+_WORDS = (
+    {"attn.q": "q wq query", "attn.k": "k wk key", "attn.v": "v wv value", "attn.o": "o wo out output"},
+    {"ffn.gate": "gate w1", "ffn.up": "up w3", "ffn.down": "down w2"},
+    {"norm_attn": "attn attention input", "norm_ffn": "ffn mlp post final"},
+    {EMBEDDING.removesuffix(".weight"): "embed embd embedding embeddings", HEAD.removesuffix(".weight"): "head output"},
+)
+_BLOCK = re.compile(r"(?<=blocks\.)\d+")
+_NUMBER = re.compile(r"(?<![A-Za-z\d])\d+|\d+(?!.*(?<![A-Za-z\d])\d)")  # one that stands alone, if any does
+
+
+def agrees_in_words(entry: Entry, name: str) -> bool | None:
+    """None if the name has no usual word for this tensor or its rivals, or has those of several."""
+    layer, words = entry.name.rpartition(".")[0].replace("attn.out", "attn.o"), re.split(r"[\W_]+", name.lower())
+    rivals = next((rivals for rivals in _WORDS if layer.endswith(tuple(rivals))), {})
+    meant = [rival for rival, usual in rivals.items() if set(usual.split()) & set(words)]
+    return layer.endswith(meant[0]) if len(meant) == 1 else None
+
+
+@dataclass(frozen=True)
+class _InABlock:
+    entry: Entry
+    kind: str  # its name in the catalog, without the block's number
+    block: int
+    form: tuple[object, ...]  # its stored name without the number, and how it lies there
+    number: int
+
+    @classmethod
+    def of(cls, entry: Entry, reading: Reading, block: int) -> "_InABlock":
+        name, found = reading.tensor.name, _NUMBER.search(reading.tensor.name)
+        form = (_NUMBER.sub("#", name, 1), reading.offset, reading.axes)
+        return cls(entry, _BLOCK.sub("#", entry.name), block, form, int(found[0][:9]) if found else 0)
+
+
+def _astray(tensors: list[_InABlock]) -> list[Entry]:
+    forms, kinds, offsets = (defaultdict[object, Counter](Counter) for _ in range(3))
+    for one in tensors:
+        forms[one.kind][one.form] += 1
+        kinds[one.form][one.kind[4:]] += 1  # both stacks may have one form
+        offsets[one.kind[:3]][one.number - one.block] += 1
+
+    def is_usual(value: object, counts: Counter) -> bool:
+        return 2 * counts[value] > counts.total()
+
+    fitting = [
+        one for one in tensors if is_usual(one.form, forms[one.kind]) and is_usual(one.kind[4:], kinds[one.form])
+    ]
+    if len(fitting) < _REGULAR * len(tensors):
+        return []
+    in_place = {one.entry for one in fitting if is_usual(one.number - one.block, offsets[one.kind[:3]])}
+    return [one.entry for one in tensors if one.entry not in in_place]
+
+
+def misplaced(matches: Mapping[Entry, Reading]) -> list[Entry]:
+    """The tensors that are under a name that is not theirs."""
+    blocks = ((entry, _BLOCK.search(entry.name)) for entry in matches)
+    astray = _astray([_InABlock.of(entry, matches[entry], int(block[0])) for entry, block in blocks if block])
+    alone = Counter(reading.tensor.name for reading in matches.values())
+    said = {
+        entry: agrees_in_words(entry, one.tensor.name) for entry, one in matches.items() if alone[one.tensor.name] == 1
+    }
+    counts = Counter(said.values())
+    words_are_meant = counts[True] >= counts[False] and counts[True] > 0
+    return [entry for entry in matches if entry in astray or (words_are_meant and said.get(entry) is False)]
+
+
+def in_the_other_rope_order(matches: Mapping[Entry, Reading]) -> Iterator[Entry]:
+    """One stack turns all its queries and keys in one way."""
+    for is_audio in (True, False):
+        orders = {e: one.paired_head for e, one in matches.items() if e.rope_head and e.is_audio == is_audio}
+        usual = Counter(orders.values()).most_common(1)
+        yield from (entry for entry, order in orders.items() if order != usual[0][0])
