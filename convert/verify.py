@@ -33,7 +33,8 @@ class Verification:
     rounded: dict[str, float] = field(default_factory=dict)  # right but inexact tensors, with their relative L2 error
     runnable: bool = True  # whether it has the checkpoint's tensors in the checkpoint's shapes
     zero_matrices: list[str] = field(default_factory=list)
-    left_over: list[str] | None = None  # if its layout is unknown: the tensors that are none of the checkpoint's
+    has_known_layout: bool = True  # if not, only its tensors were checked
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:

@@ -54,7 +54,7 @@ def check(options: Options, focus: Collection[str] = ()) -> Report:
     Allowances(options.allow).validate(FAULTS)
     prepare_device(options.request.device)
     options.prepare()
-    probes, engine = given_probes(options.audio, options.request), _engine(options)
+    probes, engine = given_probes(options.audio, options.request, bool(options.candidate)), _engine(options)
     build = _build_to_convert(options, engine)
     checkpoint = open_for_converting(options.source, options.build, [build] if build else [])
     with reading(checkpoint.files.all()):
@@ -96,7 +96,8 @@ class _Check:
         self.rules = rules_for(self.hp)
         is_users = bool(options.candidate or options.run)
         cap = None if is_users or self.rules.token_for_each_audio_row else options.request.max_tokens
-        self.asked = Selection(self.hp, options.gate, range(cap) if cap else DEFAULT_STEPS, focus, options.inner)
+        steps = range(cap) if cap else DEFAULT_STEPS
+        self.asked = Selection(self.hp, options.gate, steps, focus, options.inner, options.allow_gate)
         if isinstance(engine, DumpFolder):
             self.asked = self.asked.with_dumped(engine.dump.names)
         self.asked.validate()
@@ -158,7 +159,11 @@ class _Check:
                         raise
                     return replace(report, problems=(f"The file could not be run on {probe.name}: {error}",))
                 report = self._with_clip(report, probe, candidate, references)
-        notes = (*report.notes, *coverage.not_exercised(self.hp, report.clips, self.knobs))
+        notes = (
+            *report.notes,
+            *(note for clip in report.clips for note in clip.notes),
+            *coverage.not_exercised(self.hp, report.clips, self.knobs),
+        )
         report, arithmetic = (
             replace(report, clips=decide.across_clips(report.clips)),
             Arithmetic.parse(report.arithmetic),
@@ -184,7 +189,7 @@ class _Check:
         origin = "given with --arithmetic" if given else candidate.arithmetic_origin
         order = tuple(selection.with_dumped(report.order).graph.names)
         report = replace(report, arithmetic=str(arithmetic), arithmetic_origin=origin, notes=tuple(notes), order=order)
-        if problem := _proves_nothing(dump, selection.graph):
+        if problem := _proves_nothing(dump, selection.graph) or selection.problem_with(dump.names):
             return replace(report, problems=(problem,))
         if probe.tests_only_resampling:
             selection = replace(selection, focus=[MEL])
@@ -210,7 +215,7 @@ class _Check:
         case = probe.case(reference, candidate.request)
         if delay_ms := other_delay_ms(case, reader):
             case = probe.case(reference, replace(candidate.request, delay_ms=delay_ms))
-        judged = [gate for gate in selection.expected(dump, case.streamed) if gate in dump]
+        judged = [gate for gate in selection.expected(dump.names, case.streamed) if gate in dump]
         taken = selection.graph.with_ancestors(judged) & dump.names
         case = replace(case, inner=[gate for gate in selection.graph if gate.part and gate.name in taken])
         checkpoint_trace = Trace(replace(case, reference=exact[0])) if exact else None

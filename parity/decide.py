@@ -23,6 +23,8 @@ Gates = Mapping[str, Evidence]  # in execution order
 
 
 def status(gate: Evidence) -> Status:
+    if gate.is_allowed:
+        return Status.ALLOWED
     if gate.wrong_inputs:
         return Status.INHERITED
     if gate.faults:
@@ -33,11 +35,11 @@ def status(gate: Evidence) -> Status:
 
 
 def passes(gate: Evidence) -> bool:
-    return status(gate) is Status.PASS
+    return status(gate) in (Status.PASS, Status.ALLOWED)
 
 
 def verdict(report: Report) -> Verdict:
-    statuses = {result.status for result in report.gates} - {Status.ABSENT}
+    statuses = {result.status for result in report.gates} - {Status.ABSENT, Status.ALLOWED}
     if report.faults or report.problems or statuses & {Status.FAIL, Status.INHERITED}:
         return Verdict.FAIL
     return Verdict.PASS if statuses == {Status.PASS} else Verdict.INCONCLUSIVE
@@ -50,7 +52,7 @@ def _with_conventions(gates: Gates) -> Gates:
 def _with_drift(gates: Gates, graph: Graph) -> Gates:
     marked, usual_drift = dict(gates), 0.0
     for name, gate in gates.items():
-        if not (passes(gate) and gate.accumulated):
+        if not (status(gate) is Status.PASS and gate.accumulated):
             continue
         drift, ancestors = gate.accumulated, graph.ancestors(name)
         wrong = tuple(other for other in gates if other in ancestors and gates[other].is_wrong)

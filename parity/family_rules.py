@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from voxgate.model.gates import BEFORE_ATTENTION, HIDDEN, MEL, Gate, Side
-from voxgate.model.hparams import CHUNK_SAMPLES, LEFT_PAD_TOKENS, TOKEN_SAMPLES, Hyperparameters
+from voxgate.model.hparams import CHUNK_SAMPLES, LEFT_PAD_TOKENS, RIGHT_PAD_TOKENS, TOKEN_SAMPLES, Hyperparameters
 from voxgate.model.vocabulary import AUDIO
 from voxgate.parity.result import Convention
 
@@ -43,6 +43,10 @@ class FamilyRules(ABC):
     pads_to_chunks = False
     may_print_controls = False  # in its text. Realtime's is full of pads unless they are left out
     left_pad_samples = 0
+
+    @abstractmethod
+    def right_pad_samples(self, samples: int, delay: int) -> int:
+        """The silence after so many samples, counted from the start of the left padding."""
 
     @abstractmethod
     def prompt_for(self, prompt: list[int], audio_rows: int) -> list[int]:
@@ -100,6 +104,9 @@ class FamilyRules(ABC):
 class _Chunked(FamilyRules):
     pads_to_chunks = may_print_controls = True
 
+    def right_pad_samples(self, samples: int, delay: int) -> int:
+        return -samples % CHUNK_SAMPLES
+
     def prompt_for(self, prompt: list[int], audio_rows: int) -> list[int]:
         start = prompt.index(AUDIO)
         return prompt[:start] + [AUDIO] * audio_rows + prompt[start + prompt.count(AUDIO) :]
@@ -135,6 +142,9 @@ class _Chunked(FamilyRules):
 class _Realtime(FamilyRules):
     token_for_each_audio_row = has_delay = can_stream = True
     left_pad_samples = LEFT_PAD_TOKENS * TOKEN_SAMPLES
+
+    def right_pad_samples(self, samples: int, delay: int) -> int:
+        return -samples % TOKEN_SAMPLES + (delay + RIGHT_PAD_TOKENS) * TOKEN_SAMPLES
 
     def prompt_for(self, prompt: list[int], audio_rows: int) -> list[int]:
         return prompt

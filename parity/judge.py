@@ -6,10 +6,10 @@ from itertools import filterfalse
 
 from voxgate.engines.engine import Candidate
 from voxgate.files.findings import Finding
-from voxgate.model.gates import PROMPT, TEXT, TOKENS, Side
+from voxgate.model.gates import PROMPT, TEXT, TOKENS, Axis, Side, steps_of
 from voxgate.parity import decide
 from voxgate.parity.allowances import Allowances
-from voxgate.parity.explain import screening, skipped_blocks
+from voxgate.parity.explain import consequences, screening, skipped_blocks, taps
 from voxgate.parity.explain.diagnosis import Hypotheses, diagnose
 from voxgate.parity.explain.listing import Listing
 from voxgate.parity.family_rules import Progress
@@ -20,10 +20,23 @@ from voxgate.parity.measure.sweep import measure
 from voxgate.parity.measure.tolerances import Tolerances
 from voxgate.parity.options import Options
 from voxgate.parity.replay import Replayer, Unreadable
-from voxgate.parity.result import ClipResult, Convention, Evidence, Fault
+from voxgate.parity.result import ClipResult, Convention, Evidence, Fault, Screened
 from voxgate.parity.selection import Selection
 from voxgate.parity.symbols import prompt, text
 from voxgate.parity.symbols.tokens import TokenJudge
+
+
+def _allowance(gate: Evidence, audio: str) -> Fault:
+    error = f"It is off by {gate.error.rel_l2:.1e}, within its limits." if gate.error and gate.within_limits else ""
+    message = f"--allow-gate covers it. {error or gate.message}".strip()
+    return Fault(
+        gate.name,
+        message,
+        first_row=gate.first_row,
+        value=gate.error.rel_l2 if gate.error else None,
+        blame=None,
+        audio=audio,
+    )
 
 
 @dataclass(frozen=True)
@@ -38,36 +51,70 @@ class Judge:
     other_delay_ms: int | None  # the port's own, at which it is judged, if that is not the one asked for
 
     def result(self, audio: str) -> ClipResult:
-        graph, dump, case = self.replayer.graph, self.candidate.dump, self.replayer.case
-        allow = Allowances(self.options.allow)
         measured, tokens = self._measure()
+        tapped = taps.wrong_taps(measured, bool(tokens and tokens.as_declared.holds)) if self.options.naming else {}
+        if not tapped:
+            return self._result(audio, measured, tokens, {})
+        judge = self._without(tapped)
+        return judge._result(audio, *judge._measure(), tapped)
+
+    def _without(self, gates: Collection[str]) -> "Judge":
+        """As if the port had not dumped these."""
+        dump = self.candidate.dump.without(gates)
+        replayer = replace(self.replayer, reader=replace(self.replayer.reader, dump=dump))
+        judged = [name for name in self.judged if name not in gates]
+        return replace(self, candidate=replace(self.candidate, dump=dump), replayer=replayer, judged=judged)
+
+    @property
+    def _allowed(self) -> list[str]:
+        return [name for name in self.judged if self.selection.allows(name)]
+
+    def _evidence(
+        self, measured: Measured, tokens: TokenJudge | None
+    ) -> tuple[dict[str, Evidence], Hypotheses, dict[str, Screened]]:
+        """On each judged gate, in execution order."""
+        allow = Allowances(self.options.allow)
         diagnosed, shown = diagnose(measured, self.options.naming, allow.conventions)
         screens = self.options.screen and self._screening_bears_on_the_focus(measured, shown)
         gates, screened = screening.screen(measured, diagnosed, shown) if screens else (diagnosed, {})
         gates = gates | self._symbols(measured, diagnosed, shown, tokens)
-        gates = {name: gates[name] for name in graph.names if name in gates}
+        gates |= consequences.after_a_restart(gates)
+        gates |= consequences.in_surplus_rows(measured, gates, allow.cover)
+        if tensors := [name for name in self._allowed if name not in gates]:
+            gates |= measure(self.replayer, tensors, Progress.ALL_TOKENS).gates
+        gates |= {name: gates[name].allowed() for name in self._allowed}
+        return {name: gates[name] for name in self.replayer.graph.names if name in gates}, shown, screened
+
+    def _result(
+        self, audio: str, measured: Measured, tokens: TokenJudge | None, tapped: Mapping[str, Evidence]
+    ) -> ClipResult:
+        graph, case, allow = self.replayer.graph, self.replayer.case, Allowances(self.options.allow)
+        gates, shown, screened = self._evidence(measured, tokens)
         counted = decide.counted(gates, graph, allow)
         doubts = skipped_blocks.doubts(measured, shown, counted) if all(map(decide.passes, counted.values())) else {}
-        counted |= decide.counted(doubts, graph, allow)
+        counted |= decide.counted(doubts, graph, allow) | decide.counted(tapped, graph, allow)
         found = [fault for gate in (*gates.values(), *doubts.values()) for fault in gate.faults]
         listing = Listing(measured, gates, shown, self.findings)
         listed = [*listing.once_each(filterfalse(allow.cover, found)), *listing.once_each(filter(allow.cover, found))]
+        listed += dict.fromkeys(fault for gate in tapped.values() for fault in gate.faults)
 
-        delay = self._wrong_delay()
+        delay, dumped = self._wrong_delay(), {*self.candidate.dump.names, *tapped}
         counted |= {fault.gate: Evidence.of(fault) for fault in delay}
-        missing = list(self.selection.missing(counted, dump, case.streamed))
+        missing = list(self.selection.missing(counted, dumped, case.streamed))
         counted |= {fault.gate: Evidence.of(fault) for fault in missing}
         counted, past_bounds = self.tolerances.apply(counted) if self.tolerances else (counted, [])
 
         generated = None if measured.decoding.generated is None else len(measured.decoding.generated)
-        expected = self.selection.expected(dump, case.streamed, generated)
+        expected = self.selection.expected(dumped, case.streamed, generated)
         names = [name for name in graph.names if name in counted or name in expected]
         clip = decide.clip_result(audio, names, counted, [*delay, *listed, *missing, *past_bounds], allow)
         conventions = ((name, one) for name, gate in gates.items() for one in gate.conventions)
         accepted = (*clip.accepted, *(Fault(name, one.value, (one.id,), blame=None) for name, one in conventions))
+        accepted += tuple(_allowance(gates[name], audio) for name in self._allowed)
         clip = with_changed_tokens(clip, measured) if TOKENS in gates else clip
         clip = replace(clip, accepted=accepted, screened=screened, reference_reused=self.replayer.trace.reused)
         clip = replace(clip, audio_tokens=case.audio_tokens, streamed=case.streamed, generated=generated)
+        clip = replace(clip, notes=tuple(gate.note for gate in gates.values() if gate.note))
         return replace(clip, reach=reach(measured), taken_as_given=taken_as_given(measured, self.judged))
 
     def _wrong_delay(self) -> list[Fault]:
@@ -86,11 +133,14 @@ class Judge:
         return any(self.replayer.graph[name].side is Side.DECODER and name != PROMPT for name in self.judged)
 
     def _measure_as(self, progress: Progress, judged: Collection[str]) -> tuple[Measured, TokenJudge | None]:
+        graph, allowed = self.replayer.graph, self._allowed
+        # An allowed tensor takes the reference's place like one that was not selected.
+        judged = [name for name in judged if name not in allowed or graph[name].axis is Axis.SYMBOL]
         measured = measure(self.replayer, judged, progress)
         if measured.decoding.on_few_branches and blame.wrong_logits(measured):  # another branch may explain them
             measured = measure(replace(self.replayer, shortcuts=False), judged, progress)
         known = measured.decoding.generated is not None and (self._judges_tokens or TOKENS in judged)
-        return measured, TokenJudge(measured, self.candidate) if known else None
+        return measured, TokenJudge(measured, self.candidate, steps_of(allowed)) if known else None
 
     def _measure(self) -> tuple[Measured, TokenJudge | None]:
         """A Realtime encoder may end where the tokens rightly do. If they turn out not to, measure again."""

@@ -37,6 +37,7 @@ class Options(EngineOptions):
     gate: Sequence[str] = option((), "Judge only these gates, such as 'enc.*'.", "PATTERN")
     inner: Sequence[str] = option((), "Add these inner gates, such as enc.block.3.", "PATTERN")
     allow: Sequence[str] = option((), "Accept these faults, such as 'padding-*' or dec-norm-eps=1e-6.", "CAUSE[=VALUE]")
+    allow_gate: Sequence[str] = option((), "Accept whatever these gates hold, and judge the rest from them.", "GATE")
     screen: bool = option(True, "Whether to look for known faults below the rounding noise.")
     naming: bool = option(
         True, "Whether to look for the cause of a gate that fails. That takes most of a failure's time."

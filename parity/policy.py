@@ -17,7 +17,7 @@ RESAMPLER_ERROR = 0.01  # a barely good resampler is 0.1 dB off, and damps what 
 
 # How a dump is read.
 ABSURD = 1000  # times the reference's largest value. No rounding gives that, and nothing after it can be judged
-LONGEST = 3  # times the right length. Up to this, later stages are judged on the port's own rows
+LONGEST = 3  # times the right length, or 30 s if that is more. Up to this, later stages take the port's rows
 CLEARLY_CLOSER = 0.8  # q and k are taken to be in the RoPE order that leaves less than this share of the other's error
 GROSS_ERROR = 0.1  # half of a gate's rows may be pooled frames only if, as its first chunks, they are this far off
 

@@ -1,10 +1,12 @@
 """The clips and requests on which a port is run."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import soxr
 
 from voxgate.audio import load_audio
@@ -27,11 +29,7 @@ class Probe:
     samples: np.ndarray
     request: Request
     original: tuple[np.ndarray, int] | None = None  # [frames, channels] and their rate, if the port must resample
-
-    @property
-    def tests_only_resampling(self) -> bool:
-        """If so, only the mel is judged, and only against what any good resampler gives."""
-        return self.original is not None
+    tests_only_resampling: bool = False  # if so, only the mel is judged, against what any good resampler gives
 
     @property
     def conventions(self) -> frozenset[Convention]:
@@ -54,9 +52,21 @@ def in_16_bits(samples: np.ndarray) -> np.ndarray:
     return ((samples * 32768).round().clip(-32768, 32767) / 32768).astype(np.float32)
 
 
-def given_probes(audio: Collection[Path], request: Request) -> list[Probe]:
+def _as_saved(path: Path) -> tuple[np.ndarray, int] | None:
+    """Unless that is 16 kHz mono, or in a format that a port would leave to a library."""
+    with suppress(soundfile.SoundFileError):
+        if path.is_file() and ((info := soundfile.info(path)).samplerate, info.channels) != (SAMPLE_RATE, 1):
+            return soundfile.read(path, MAX_SECONDS * info.samplerate, dtype="float32", always_2d=True)
+    return None
+
+
+def given_probes(audio: Collection[Path], request: Request, read_by_the_port: bool = False) -> list[Probe]:
+    """Otherwise voxgate hands the port its samples."""
     paths = audio or [clip_path(name) for name in CLIPS]
-    return [Probe(path.name, load_audio(path, MAX_SECONDS), request) for path in paths]
+    loaded = ((path, load_audio(path, MAX_SECONDS)) for path in paths)
+    return [
+        Probe(path.name, samples, request, _as_saved(path) if read_by_the_port else None) for path, samples in loaded
+    ]
 
 
 def _band(samples: np.ndarray, band: tuple[int, int]) -> np.ndarray:
@@ -93,4 +103,4 @@ def thorough_probes(request: Request, knobs: Collection[Knob]) -> Iterator[Probe
     if Knob.RATE in knobs:
         original = _stereo(short)
         samples = soxr.resample(original.mean(1), _HIGH_RATE, SAMPLE_RATE)
-        yield Probe("44.1 kHz stereo", samples, request, (original, _HIGH_RATE))
+        yield Probe("44.1 kHz stereo", samples, request, (original, _HIGH_RATE), tests_only_resampling=True)

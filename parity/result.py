@@ -21,6 +21,7 @@ class Status(StrEnum):
 
     ABSENT = "absent"  # not compared
     PASS = "pass"
+    ALLOWED = "allowed"  # whatever it holds, by the user's leave
     UNDECIDED = "undecided"
     INHERITED = "inherited"  # wrong because one of its ancestors is
     FAIL = "fail"
@@ -46,6 +47,7 @@ class Screened(StrEnum):
 class Blame(StrEnum):
     FILE = "file"
     PORT = "port"
+    DUMP = "dump"  # the port computes rightly there, and its tap takes something else
 
 
 class Convention(StrEnum):
@@ -178,6 +180,8 @@ class Evidence(Figures):
     replayed: "Evidence | None" = None  # the gate measured again, with its faults and conventions replayed
     conventions: tuple[Convention, ...] = ()
     has_drifted: bool = False  # it is right for its input, but that is wrong
+    note: str = ""  # for the report, whatever the verdict
+    is_allowed: bool = False
     is_absurd: bool = False  # its values are too large for anything that follows to be judged
 
     @classmethod
@@ -186,9 +190,15 @@ class Evidence(Figures):
 
     @property
     def is_wrong(self) -> bool:
+        if self.is_allowed:
+            return False
         if self.faults or self.wrong_inputs:
             return True
         return self.replayed.is_wrong if self.replayed else not (self.within_limits or self.open_question)
+
+    def allowed(self) -> "Evidence":
+        """With its figures, but with no fault that counts."""
+        return replace(self, faults=(), wrong_inputs=(), replayed=None, conventions=(), is_allowed=True)
 
     def with_unnamed_fault(self) -> "Evidence":
         return replace(self, faults=(Fault(self.name, self.message, first_row=self.first_row),))
@@ -229,6 +239,7 @@ class ClipResult:
     generated: int | None = None  # how many tokens, if the dump shows that
     reach: Reach = Reach()
     taken_as_given: tuple[str, ...] = ()  # gates that were not selected, and from which others were recomputed
+    notes: tuple[str, ...] = ()
     steps: int = 0  # at which the file's weights were held against the checkpoint's
     changed_tokens: tuple[ChangedToken, ...] = ()
 

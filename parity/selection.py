@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from voxgate.errors import VoxgateError
-from voxgate.files.dumps import Dump
 from voxgate.model.gates import TEXT, TOKENS, Gate, Graph, Side, inner_gates, inside, logits_gate, steps_of
 from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.family_rules import rules_for
 from voxgate.parity.result import Fault
+
+_NO_OUTPUT = (
+    "--allow-gate covers all of the port's logits, tokens and text. Leave it at least one of those to be judged."
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Selection:
     steps: Sequence[int]  # whose logits a port is expected to dump
     focus: Collection[str] = ()  # if any: only these gates matter, and so those that they follow from
     inner: Sequence[str] = ()  # the patterns from --inner
+    allowed: Sequence[str] = ()  # those from --allow-gate
     dumped: frozenset[str] = frozenset()  # whatever gates a port has, beyond the usual ones
 
     def with_dumped(self, names: Iterable[str]) -> "Selection":
@@ -48,17 +52,29 @@ class Selection:
         return {name for gate in self.gates for name in (gate.host or gate.name, *self.graph.ancestors(gate.name))}
 
     def validate(self) -> None:
-        for pattern in self.patterns:
-            if not self.graph.matching(pattern):
+        for flag, patterns in {"--gate": self.patterns, "--allow-gate": self.allowed}.items():
+            for pattern in (
+                pattern for pattern in patterns if not replace(self, patterns=patterns).graph.matching(pattern)
+            ):
                 raise VoxgateError(
-                    f"--gate {pattern} matches no gate of this model, such as enc.block.0.out or 'dec.*'."
+                    f"{flag} {pattern} matches no gate of this model, such as enc.block.0.out or 'dec.*'."
                 )
+        if all(map(self.allows, (logits_gate(0), TOKENS, TEXT))):
+            raise VoxgateError(_NO_OUTPUT)
 
-    def expected(self, dump: Dump, streamed: bool, generated: int | None = None) -> list[str]:
+    def allows(self, name: str) -> bool:
+        return any(map(self.graph[name].matches, self.allowed))
+
+    def problem_with(self, dump: Collection[str]) -> str | None:
+        """The same as `validate` refuses, for a port that dumps only some of its outputs."""
+        outputs = [gate.name for gate in self.gates if gate.name in dump and not gate.is_activation and gate.inputs]
+        return _NO_OUTPUT if outputs and all(map(self.allows, outputs)) else None
+
+    def expected(self, dump: Collection[str], streamed: bool, generated: int | None = None) -> list[str]:
         """The gates to report on, given how many tokens the port `generated` if that is known."""
         steps = [step for step in self.steps if generated is None or step < max(generated, 1)]
         logits = {logits_gate(step, mode) for step in steps for mode in (False, streamed)}
-        usual = {gate.name for gate in self.graph if gate.step is None} | logits | dump.names
+        usual = {gate.name for gate in self.graph if gate.step is None} | logits | set(dump)
         selected: set[str] = set()
         for pattern in self.patterns or ["*"]:
             matching = set(self.graph.matching(pattern))
@@ -68,7 +84,7 @@ class Selection:
             selected.add(TOKENS)
         return [name for name in self.graph.names if name in selected]
 
-    def missing(self, compared: Collection[str], dump: Dump, streamed: bool) -> Iterator[Fault]:
+    def missing(self, compared: Collection[str], dump: Collection[str], streamed: bool) -> Iterator[Fault]:
         """The gates that were not dumped, and that the check cannot do without."""
         if self.focus:
             return

@@ -16,7 +16,7 @@ _REGULAR = 0.6  # of the tensors must follow a pattern, for one to be taken as m
 # Tensors that can change places, by the end of their layer's name in the catalog, with the words that ports use.
 _WORDS = (
     {"attn.q": "q wq query", "attn.k": "k wk key", "attn.v": "v wv value", "attn.o": "o wo out output"},
-    {"ffn.gate": "gate w1", "ffn.up": "up w3", "ffn.down": "down w2"},
+    {"ffn.gate": "gate w1", "ffn.up": "up w3"},
     {"norm_attn": "attn attention input", "norm_ffn": "ffn mlp post final"},
     {EMBEDDING.removesuffix(".weight"): "embed embd embedding embeddings", HEAD.removesuffix(".weight"): "head output"},
 )
@@ -47,35 +47,39 @@ class _InABlock:
         return cls(entry, _BLOCK.sub("#", entry.name), block, form, int(found[0][:9]) if found else 0)
 
 
-def _astray(tensors: list[_InABlock]) -> list[Entry]:
+def _astray(tensors: list[_InABlock]) -> list[Entry] | None:
+    """Those that break the pattern of the names, or None if there is no pattern."""
+    counts = Counter(one.kind for one in tensors)
+    tensors = [one for one in tensors if counts[one.kind] > 1]
     forms, kinds, offsets = (defaultdict[object, Counter](Counter) for _ in range(3))
     for one in tensors:
         forms[one.kind][one.form] += 1
         kinds[one.form][one.kind[4:]] += 1  # both stacks may have one form
         offsets[one.kind[:3]][one.number - one.block] += 1
 
-    def is_usual(value: object, counts: Counter) -> bool:
-        return 2 * counts[value] > counts.total()
+    def is_usual(value: object, among: Counter) -> bool:
+        return 2 * among[value] > among.total()
 
     fitting = [
         one for one in tensors if is_usual(one.form, forms[one.kind]) and is_usual(one.kind[4:], kinds[one.form])
     ]
-    if len(fitting) < _REGULAR * len(tensors):
-        return []
+    if len(fitting) <= _REGULAR * len(tensors):
+        return None
     in_place = {one.entry for one in fitting if is_usual(one.number - one.block, offsets[one.kind[:3]])}
     return [one.entry for one in tensors if one.entry not in in_place]
 
 
-def misplaced(matches: Mapping[Entry, Reading]) -> list[Entry]:
-    """The tensors that are under a name that is not theirs."""
+def misplaced(matches: Mapping[Entry, Reading]) -> list[Entry] | None:
+    """The tensors that are under a name that is not theirs, or None if the names cannot show that."""
     blocks = ((entry, _BLOCK.search(entry.name)) for entry in matches)
     astray = _astray([_InABlock.of(entry, matches[entry], int(block[0])) for entry, block in blocks if block])
-    alone = Counter(reading.tensor.name for reading in matches.values())
-    said = {
-        entry: agrees_in_words(entry, one.tensor.name) for entry, one in matches.items() if alone[one.tensor.name] == 1
-    }
-    counts = Counter(said.values())
-    words_are_meant = counts[True] >= counts[False] and counts[True] > 0
+    if astray is None:
+        return None
+    names = {entry: reading.tensor.name for entry, reading in matches.items()}
+    sharing = Counter(names.values())
+    said = {entry: agrees_in_words(entry, name) for entry, name in names.items() if sharing[name] == 1}
+    agreement = Counter(said.values())
+    words_are_meant = agreement[True] >= agreement[False]
     return [entry for entry in matches if entry in astray or (words_are_meant and said.get(entry) is False)]
 
 

@@ -91,18 +91,25 @@ def _finding(entry: Entry, reading: Reading, fault: str) -> Finding:
     return Finding(entry.gate, f"tensor {reading.tensor.name[:80]} {fault} {entry.name}", entry.name)
 
 
-def _of_the_places(found: Found) -> Iterator[Finding]:
+def _of_the_missing(found: Found) -> Iterator[Finding]:
     for entry, spare in found.missing.items():
         if spare:
             message = f"no tensor holds {entry.name}: {some(name[:80] for name in spare)} would fit it, but differs"
             yield Finding(entry.gate, message, entry.name)
         elif entry.hf and entry.name != POSITIONS:  # a port may compute the others
             yield Finding(entry.gate, f"tensor {entry.name} is missing", entry.name)
+
+
+def _check_places(found: Found, result: Verification) -> None:
     distinct = {entry: reading for entry, reading in found.matches.items() if entry not in found.twins}
-    for entry in names.misplaced(distinct):
-        yield _finding(entry, distinct[entry], "is named or laid out as another, but holds")
+    if (misplaced := names.misplaced(distinct)) is None:
+        result.notes.append("Its names follow no pattern, so they cannot show that no two tensors have changed places.")
+    for entry in misplaced or ():
+        result.findings.append(_finding(entry, distinct[entry], "is named or laid out as another, but holds"))
     for entry in names.in_the_other_rope_order(distinct):
-        yield _finding(entry, distinct[entry], "is in another RoPE order than the rest of its stack. It holds")
+        result.findings.append(_finding(entry, distinct[entry], "is in another RoPE order than its stack, and holds"))
+    if found.left_over:
+        result.notes.append(f"These are none of the model's tensors, and were left alone: {some(found.left_over, 6)}.")
 
 
 def prove(path: Path, checkpoint: Checkpoint) -> PortWeights:
@@ -110,7 +117,8 @@ def prove(path: Path, checkpoint: Checkpoint) -> PortWeights:
     checkpoint = replace(checkpoint, tensors={HEAD: checkpoint.tensors[EMBEDDING], **checkpoint.tensors})
     paths, order = weight_files(path), [entry.name for entry in entries_of(checkpoint)]
     found = find(checkpoint, stored_tensors(paths))
-    result = Verification(list(_of_the_places(found)), len(found.matches), left_over=found.left_over)
+    result = Verification(list(_of_the_missing(found)), len(found.matches), has_known_layout=False)
+    _check_places(found, result)
     result.runnable = len(found.matches) > len(found.missing)
     matches = [Match(entry, reading, checkpoint.tensors[entry.name]) for entry, reading in found.matches.items()]
     proved = {match.entry.name: match for match in _proved(matches, result)}

@@ -29,8 +29,19 @@ def _by_token(frames: torch.Tensor) -> torch.Tensor:
 _STEMS, _DECODER = f"{WHISPER_STEM} {STEM}", "dec.block.*"
 
 
+def _held_as(change: p.Change) -> p.MakePatch:
+    return p.call(torch.stft, lambda stft, samples, *args, **kwargs: stft(change(samples), *args, **kwargs))
+
+
 # fmt: off
+BOTH_SIDES = _fault(_STEMS, "stem-padded-both-sides", "Pad the convolutions on the left only: two frames, then one.",
+                    p.call(F.pad, lambda pad, x, *_, **__: pad(x, (1, 1))), family=REALTIME)
+
+
 def _frontend() -> Iterator[KnownFault]:
+    yield _fault(MEL, "samples-16-bit", "Keep the samples in float32 until the mel is computed.",
+                 _held_as(lambda x: x.bfloat16().float()), _held_as(lambda x: x.half().float()),
+                 _held_as(lambda x: (x * 32768).round() / 32768), _held_as(lambda x: (x * 32767).trunc() / 32768))
     yield _fault(MEL, "mel-window-symmetric", "Use the periodic Hann window in frontend.window.",
                  p.arguments(torch.hann_window, periodic=False))
     yield _fault(MEL, "mel-fft-512", "Use a true 400-point FFT; padding to 512 moves every bin.",
@@ -59,8 +70,7 @@ def _frontend() -> Iterator[KnownFault]:
 
 def _stem() -> Iterator[KnownFault]:
     added, table = WHISPER_STEM, "embed_positions.weight"
-    yield _fault(_STEMS, "stem-padded-both-sides", "Pad the convolutions on the left only: two frames, then one.",
-                 p.call(F.pad, lambda pad, x, *_, **__: pad(x, (1, 1))), family=REALTIME)
+    yield BOTH_SIDES
     yield _fault(added, "enc-positions-missing", "Add enc.pos_emb.weight after the stem.",
                  p.weights(torch.zeros_like, table))
     yield _fault(added, "enc-positions-interleaved", "Read enc.pos_emb.weight: all sines come first, then all cosines.",

@@ -43,17 +43,21 @@ _FAULTS = [
 FITTED = {fault.id: fault for fault in _FAULTS}
 
 
-def _frontend() -> Iterator[Number]:
+def floor_depth() -> Number:
     def floored(depth: float) -> p.MakePatch:
         return p.call(torch.maximum, lambda maximum, level, floor: maximum(level, floor + (8 - depth)))
 
+    return Number(FITTED["mel-floor"], floored, 8, (1, 14))
+
+
+def _frontend() -> Iterator[Number]:
     def offset(added: float) -> p.MakePatch:
         return p.call(torch.maximum, lambda maximum, level, floor: maximum(level, floor) + (added - 4))
 
     def divided(divisor: float) -> p.MakePatch:
         return p.around(lambda _, run, samples: run(samples) * 4 / divisor)
 
-    yield Number(FITTED["mel-floor"], floored, 8, (1, 14))
+    yield floor_depth()
     yield Number(FITTED["mel-offset"], offset, 4)
     yield Number(FITTED["mel-scale"], divided, 4, (0.1, 100), Scale.LOGARITHMIC)
 

@@ -25,7 +25,7 @@ RESAMPLER = [
     _fault("resampler-linear", _FILTER, *(partial(r.interpolated, places=places) for places in _ALIGNMENTS)),
     _fault("resampler-nearest", _FILTER, *(partial(r.interpolated, snap=snap) for snap in (np.floor, np.round))),
     _fault("channels-not-averaged", "Take the mean of the channels, not one of them.",
-           *(partial(r.unmixed, mix=mix) for mix in (lambda x: x[:, 0], lambda x: x[:, 1]))),
+           *(partial(r.unmixed, mix=mix) for mix in (lambda x: x[:, 0], lambda x: x[:, -1]))),
     _fault("channels-summed", "Take the mean of the channels, not their sum.",
            partial(r.unmixed, mix=lambda x: x.sum(1))),
 ]

@@ -1,7 +1,7 @@
 """The faults in how much of the audio a port has. Most change a gate's length, and are tried only where it is wrong."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -27,12 +27,22 @@ _LEFT = LEFT_PAD_TOKENS * TOKEN_SAMPLES
 _WINDOW_FRAMES = 2  # a streaming port may hold back the frames whose windows reach past its last sample
 
 
-def _continued(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
-    return run(F.pad(samples, (0, max(0, (frames + _WINDOW_FRAMES) * HOP - len(samples)))))[:frames]
+@dataclass(frozen=True)
+class Ending:
+    """How many frames a port makes of audio that ends at some sample, and what their last windows hold."""
 
+    frames: int
+    audio_end: int
+    is_reflected: bool  # if not, they hold silence
 
-def _reflected(frames: int, case: Case, run: Run, samples: Tensor) -> Tensor:
-    return run(F.pad(samples, (0, max(frames * HOP, _LEFT + len(case.samples)) - len(samples))))[:frames]
+    def __call__(self, run: Run, samples: Tensor) -> Tensor:
+        reflected_at = max(self.frames * HOP, self.audio_end)
+        count = reflected_at if self.is_reflected else max(len(samples), (self.frames + _WINDOW_FRAMES) * HOP)
+        return run(F.pad(samples, (0, count - len(samples))))[: self.frames]
+
+    @property
+    def patch(self) -> p.MakePatch:
+        return p.around(lambda _, run, samples: self(run, samples))
 
 
 def _later_samples_silent(case: Case, run: Run, samples: Tensor) -> Tensor:
@@ -75,8 +85,12 @@ LAST_FRAME = KnownFault("mel-last-frame-kept", "Drop the last STFT frame.", MEL)
 LEFT_MISSING = KnownFault("padding-left-missing", "Put 32 tokens of silence before the audio.", MEL,
                           (p.around(lambda _, run, samples: run(samples[_LEFT:])),
                            p.around(lambda _, run, samples: run(samples)[_LEFT // HOP :])), REALTIME)
-RIGHT_MISSING = KnownFault("padding-right-missing",
-                           "Fill the last token with silence, then add delay + 11 tokens of it.", MEL)
+LEFT_MISCOUNTED = KnownFault("padding-left-miscounted", "The audio follows that many tokens of silence. Put 32 before "
+                             "it in Realtime, and none in 2507.", MEL)
+RIGHT_MISSING = KnownFault("padding-right-missing", "Fill the last 30 s with silence in 2507. In Realtime, fill the "
+                           "last token, then add delay + 11 tokens.", MEL)
+TO_A_CHUNK = KnownFault("padding-right-to-30-s", "Realtime has no chunks of 30 s: add only delay + 11 tokens of "
+                        "silence.", MEL)
 UNFILLED = KnownFault("padding-last-token-unfilled",
                       "Fill the audio's last token with silence, before the delay + 11 tokens of it.", MEL,
                       needs="audio that ends inside a token")
@@ -103,7 +117,9 @@ POOLED_FORMS = [
 RESIZING = [
     LAST_FRAME,
     LEFT_MISSING,
+    LEFT_MISCOUNTED,
     RIGHT_MISSING,
+    TO_A_CHUNK,
     UNFILLED,
     MISCOUNTED,
     CHUNK_SURPLUS,
@@ -114,20 +130,27 @@ RESIZING = [
 ]
 
 
-def _of_the_end(case: Case, frames: int) -> tuple[KnownFault, float | None] | None:
+def _of_the_end(case: Case, frames: int, audio_end: int) -> tuple[KnownFault, float | None] | None:
     """The slip that leaves the mel so many frames, and for a miscount the tokens of silence."""
-    if frames == len(case.padded) // HOP + 1:
+    right = (audio_end + case.rules.right_pad_samples(audio_end, case.delay)) // HOP
+    token, silence, fills_chunks = TOKEN_SAMPLES // HOP, frames - audio_end / HOP, frames * HOP % CHUNK_SAMPLES == 0
+    if frames == right + 1:
         return LAST_FRAME, None
-    if case.rules.pads_to_chunks:
-        is_surplus = frames * HOP > len(case.padded) and frames * HOP % CHUNK_SAMPLES == 0
-        return (CHUNK_SURPLUS, None) if is_surplus else None
-    token = TOKEN_SAMPLES // HOP
-    silence = frames - (_LEFT + len(case.samples)) / HOP
     if -_WINDOW_FRAMES - 1 < silence < token:
         return RIGHT_MISSING, None
+    if case.rules.pads_to_chunks:
+        return (CHUNK_SURPLUS, None) if frames > right and fills_chunks else None
     if -_WINDOW_FRAMES < silence - (case.delay + RIGHT_PAD_TOKENS) * token <= 1:
         return UNFILLED, None
-    return (MISCOUNTED, silence // token) if silence > 0 else None
+    if silence <= 0:
+        return None
+    return (TO_A_CHUNK, None) if fills_chunks else (MISCOUNTED, silence // token)
+
+
+def ending_forms(case: Case, frames: int, audio_end: int) -> Iterator[Form]:
+    if found := _of_the_end(case, frames, audio_end):
+        fault, value = found
+        yield from (Form(fault, Ending(frames, audio_end, way).patch, value) for way in (False, True))
 
 
 def cut_after(frames: int) -> Form:
@@ -141,9 +164,6 @@ def cut_after(frames: int) -> Form:
 
 def resizing_forms(case: Case, frames: int) -> Iterator[Form]:
     """For a gate whose length stands for this many mel frames."""
-    if found := _of_the_end(case, frames):
-        fault, value = found
-        for ending in (_continued, _reflected):
-            yield Form(fault, p.around(partial(ending, frames)), value)
+    yield from ending_forms(case, frames, case.rules.left_pad_samples + len(case.samples))
     yield from (*LEFT_MISSING.forms, *STRIDED.forms)
     yield from POOLED_FORMS

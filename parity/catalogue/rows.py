@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise, product
 from statistics import mode
 from typing import Any
@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.gates import STEM
+from voxgate.model.family import REALTIME
+from voxgate.model.gates import FUSED, STEM
 from voxgate.parity.reference import Case, Stage
 from voxgate.parity.replay import Form, KnownFault, Patch
 from voxgate.parity.replay import patches as p
@@ -28,8 +29,10 @@ CONTEXT_LOST = KnownFault("feed-context-lost", "Each feed of that many rows star
                           "convolutions' last frames and the KV cache.", needs="more than one feed")
 RESTARTED = KnownFault("feed-positions-restart", "Count RoPE positions on from feed to feed.",
                        needs="more than one feed")
+PAST_THE_AUDIO = KnownFault("step-past-the-audio", "From that row on, the decoder runs with no audio of its own. Stop "
+                            "when the audio embeddings do.", FUSED, family=REALTIME)
 # fmt: on
-OF_ROWS = [STALE, ZERO, REPEATED, SHIFTED, MISSING, SURPLUS, CONTEXT_LOST, RESTARTED]
+OF_ROWS = [STALE, ZERO, REPEATED, SHIFTED, MISSING, SURPLUS, CONTEXT_LOST, RESTARTED, PAST_THE_AUDIO]
 _NO_ROW = -1  # as a source, gives zeros
 _VOTERS = 32
 _MOST_MATCHED = 1024
@@ -141,3 +144,13 @@ def seam_forms(stage: Stage, wrong: list[int], rows_per_frame: int) -> Iterator[
     elif stage.stack and stage.stack.rope_theta:
         yield Form(CONTEXT_LOST, _attending_by_feed(first), first, stages=_stages(stage))
         yield Form(RESTARTED, p.rope(restart=first), first, stages=_stages(stage))
+
+
+def past_the_audio(rows: int) -> Iterator[Form]:
+    """After so many rows of audio, the decoder gets none, or the last one again."""
+
+    def fused(gain: int, _: Case, run: Any, embedded: Tensor, audio: Tensor, ids: Tensor) -> Tensor:
+        heard = audio[:rows]
+        return run(embedded, torch.cat([heard, (gain * heard[-1]).expand(len(embedded), -1)]), ids)
+
+    return (Form(PAST_THE_AUDIO, p.around(partial(fused, gain))) for gain in (0, 1))

@@ -1,9 +1,12 @@
-"""The faults that are in no stage: those of the rounding as a whole, and those of the ids and the text."""
+"""The faults that are in no stage: those of the rounding as a whole, of the tap, and those of the ids and the text."""
 
 from voxgate.parity.replay import KnownFault
 
 # fmt: off
 COARSER = KnownFault("rounding-coarser", "Compute as precisely as declared, or declare the port's arithmetic.")
+WRONG_TAP = KnownFault("tap-wrong-tensor", "The port is right here. Have its tap take the tensor that the gate names.")
+WRONG_STEP = KnownFault("tap-wrong-step", "The port is right here. Dump one vector for each token that it chooses, and "
+                        "none for an earlier part of the prompt.", needs="dumped tokens")
 NO_BEGIN_AUDIO = KnownFault("prompt-begin-audio-missing", "Put [BEGIN_AUDIO] before the audio placeholders.")
 TEMPLATE = KnownFault("prompt-wrong-template",
                       "Follow the audio with [/INST] lang:xx [TRANSCRIBE], or with the instruction and [/INST].")

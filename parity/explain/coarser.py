@@ -176,7 +176,13 @@ class _Round:
             errors = (self._error_of(option.replay(seed)) for seed in seeds)
             return torch.stack([torch.cosine_similarity(left, error, 0, 1e-30) for error in errors])
 
-        return is_beyond_chance(float(cosines([None])), lambda: cosines(range(policy.NOISE_SAMPLES)))
+        if (likeness := float(cosines([None]))) < policy.LEAST_LIKENESS:
+            return False
+        # Beside an outlier, small values become zero on any grid. Only the likeness beyond that counts.
+        others = cosines(range(policy.NOISE_SAMPLES))
+        shared = min(max(float(others.mean()), 0), policy.SAME_ROUNDING)
+        beyond = is_beyond_chance((likeness - shared) / (1 - shared), lambda: (others - shared) / (1 - shared))
+        return beyond or is_beyond_chance(likeness, lambda: others)
 
     def by_replay(self) -> Hypothesis | None:
         """Beyond a few blocks rounding is chaotic, and no replay is like the port."""

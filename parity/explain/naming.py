@@ -11,7 +11,7 @@ from functools import partial
 
 from voxgate.model.arithmetic import Arithmetic
 from voxgate.parity import policy
-from voxgate.parity.explain import conventions, signatures
+from voxgate.parity.explain import conventions, framing, signatures
 from voxgate.parity.explain.coarser import coarser_rounding
 from voxgate.parity.explain.search import Search
 from voxgate.parity.explain.wide_search import MOST_BLOCKS, WideSearch
@@ -101,6 +101,7 @@ class Explainer:
         search = Search(self.replayer, self.region, starts[0])
         fit = search.best(starts)
         start, resized = fit.hypothesis, search.resized(fit.hypothesis) if self.region.has_wrong_length else fit
+        resized = framing.reframed(search, start, resized)
         if resized.residual == math.inf:
             return Explanation(start, proved=False)
         prove, tried = partial(self._prove, search, start, resized.hypothesis), [resized.hypothesis]
@@ -147,10 +148,11 @@ class Explainer:
     def _prove(
         self, search: Search, start: Hypothesis, resized: Hypothesis, hypothesis: Hypothesis
     ) -> Explanation | None:
-        """Each form beyond those of `start` must be present, or be what gave the length; others are dropped."""
+        """Each form beyond those of `start` must be present, or be what placed the rows; others are dropped."""
         if not self._holds(hypothesis):
             return None
-        causes = [Cause(form, (form.fault,)) for form in resized.forms if form not in start.forms]
+        framed = (form for form in resized.forms if form not in start.forms)
+        causes = [Cause.of(self.replayer, self.region, hypothesis.without(form), [form]) for form in framed]
         for form in reversed([form for form in hypothesis.forms if form not in resized.forms]):
             without = hypothesis.without(form)
             rivals = [rival for rival in dict.fromkeys(search.rivals) if rival not in hypothesis.forms]

@@ -11,13 +11,15 @@ from itertools import combinations
 
 from voxgate.model.gates import MEL, Side
 from voxgate.model.hparams import CHUNK_SAMPLES, HOP, TOKEN_SAMPLES
+from voxgate.parity.catalogue.front_end import WINDOWS_APART_FORM
 from voxgate.parity.catalogue.listed import listed
 from voxgate.parity.catalogue.numbers import position_offset
 from voxgate.parity.catalogue.resampler import RESAMPLER_FORMS
 from voxgate.parity.catalogue.resizing import CHUNK_SILENT, cut_after, resizing_forms
-from voxgate.parity.catalogue.rows import Misplaced
+from voxgate.parity.catalogue.rows import Misplaced, past_the_audio
 from voxgate.parity.catalogue.structure import skipping
 from voxgate.parity.explain import fitting, signatures
+from voxgate.parity.explain.floors import floor_forms
 from voxgate.parity.explain.residuals import Fit, Residuals
 from voxgate.parity.measure import Comparison, distances
 from voxgate.parity.replay import Form, Hypothesis, Region, Replayer, strided
@@ -93,10 +95,18 @@ class Search:
     def resized(self, start: Hypothesis) -> Fit:
         """With the fault that gives the port's length, if there is one."""
         frames = len(self.replayer.found(self.region)) * TOKEN_SAMPLES // HOP // self.region.gate.rows_per_token
-        fits = [self.best([start]), *self.with_each(start, resizing_forms(self.replayer.case, frames))]
+        forms = [*resizing_forms(self.replayer.case, frames), *past_the_audio(self.replayer.audio_rows)]
+        fits = [self.best([start]), *self.with_each(start, forms)]
         best = min(fits, key=lambda fit: fit.residual)
         moved = self.with_each(start, misplaced(self.replayer, self.region, start).forms())
         return next((fit for fit in moved if fit.residual < best.residual / 2 - self.residuals.floor), best)
+
+    @cached_property
+    def _read_off_the_port(self) -> list[Form]:
+        replayer, region = self.replayer, self.region
+        if region.gate.name == MEL:
+            return list(floor_forms(replayer.case, replayer.found(region), self._start.arithmetic.enc.storage))
+        return list(past_the_audio(replayer.audio_rows))
 
     def listed_forms(self) -> Iterator[Form]:
         case, region = self.replayer.case, self.region
@@ -108,7 +118,8 @@ class Search:
         if region.gate.name == MEL and case.rules.pads_to_chunks and region.until < case.audio_tokens:
             yield cut_after(region.rows.stop)
         if case.rules.pads_to_chunks and len(case.samples) > CHUNK_SAMPLES:
-            yield from CHUNK_SILENT.forms
+            yield from (*CHUNK_SILENT.forms, WINDOWS_APART_FORM)
+        yield from self._read_off_the_port
         if region.gate.step is not None:
             yield from map(position_offset(Side.DECODER, len(case.prompt)).at, (1, -1))
 

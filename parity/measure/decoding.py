@@ -90,7 +90,7 @@ def listed_tokens(case: Case, reader: Reader, audio: Tensor) -> Decoding | None:
     source, embedded = EMBEDDED, reader.rows_if_sound(EMBEDDED)
     if embedded is None and (fused := reader.rows_if_sound(FUSED)) is not None:
         source, embedded = FUSED, fused[: len(audio)] - audio[: len(fused)]
-    if embedded is None or not len(case.prompt) < len(embedded) <= 2 * case.audio_tokens:
+    if embedded is None or not len(case.prompt) < len(embedded) <= 2 * len(audio):
         return None
     fed = nearest_ids(case, embedded[len(case.prompt) :])
     end = fed.index(EOS) + 1 if EOS in fed else len(fed)

@@ -7,10 +7,12 @@ decoder, the port's prompt and tokens are settled, since the reference must be f
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import Tensor
 
 from voxgate.model.gates import EMBEDDED, ENCODED, HIDDEN, IN_ROPE_ORDER, MEL, PROJECTED, PROMPT, Axis, Gate, Side
+from voxgate.model.hparams import CHUNK_SAMPLES, TOKEN_SAMPLES
 from voxgate.parity import policy
 from voxgate.parity.catalogue.resizing import POOLED_FORMS
 from voxgate.parity.family_rules import Extent, Progress
@@ -37,11 +39,16 @@ class Measured:
         """In execution order."""
         return list({self.region_of[name].gate: self.region_of[name] for name in self.gates}.values())
 
+    @cached_property
+    def _positions(self) -> int:
+        assert self.audio is not None
+        return _audio_positions(self.replayer, self.audio)
+
     @property
     def expected_tokens(self) -> int | None:
         """How many the port must generate for its own audio, unless an EOS decides."""
         case = self.replayer.case
-        return None if self.audio is None else case.rules.expected_tokens(case.prompt, len(self.audio))
+        return None if self.audio is None else case.rules.expected_tokens(case.prompt, self._positions)
 
     def holds(self, region: Region) -> bool:
         return all(self.gates[gate.name].within_limits for gate in region.gates)
@@ -89,7 +96,7 @@ class _Sweep:
         dumped = (len(rows) for gate in by_position if (rows := reader.rows_if_sound(gate.name)) is not None)
         found = decoding.listed_tokens(replayer.case, reader, audio)
         found = found or decoding.guessed_tokens(replayer, audio, positions=next(dumped, 0))
-        room = replayer.case.rules.positions(len(audio)) - len(prompt)
+        room = replayer.case.rules.positions(_audio_positions(replayer, audio)) - len(prompt)
         self.replayer = replace(replayer, tokens=found.fed[:room])
         self.extent = Extent(len(prompt), len(audio), self.extent.progress, found.generated is not None)
         return found
@@ -170,7 +177,7 @@ class _Sweep:
         case = self.replayer.case
         is_an_input = gate.name != EMBEDDED and not gate.part  # the others must match the rows beside them
         fewest = case.rules.fewest_audio_rows(case.prompt) * gate.rows_per_token
-        return is_an_input and fewest <= rows <= policy.LONGEST * full
+        return is_an_input and fewest <= rows <= longest(full, gate.rows_per_token)
 
     def _with_quantisation(self, evidence: Evidence, name: str, rows: slice) -> Evidence:
         """Add what the file's types cost, which is shown and not judged."""
@@ -214,6 +221,11 @@ class _Sweep:
                     self.gates[gate.name], self.region_of[gate.name] = evidence, region
 
 
+def longest(right: int, rows_per_token: int) -> int:
+    """However short a clip is, a port may fill it up to a chunk."""
+    return policy.LONGEST * max(right, rows_per_token * CHUNK_SAMPLES // TOKEN_SAMPLES)
+
+
 def is_in_pairs(error_in_halves: float, error_in_pairs: float) -> bool | None:
     """None if these errors do not show the order of q or k."""
     if error_in_pairs < policy.CLEARLY_CLOSER * error_in_halves:
@@ -224,6 +236,13 @@ def is_in_pairs(error_in_halves: float, error_in_pairs: float) -> bool | None:
 def is_absurd(found: Tensor, reference_output: Tensor) -> bool:
     ports, references = (float(max(map(abs, rows.aminmax()))) for rows in (found, reference_output))
     return ports > policy.ABSURD * references
+
+
+def _audio_positions(replayer: Replayer, audio: Tensor) -> int:
+    """A port may run on past its audio. Its tokens are then counted by the positions that it ran."""
+    dumped = (replayer.reader.rows_if_sound(gate.name) for gate in replayer.graph if gate.axis is Axis.POSITION)
+    rows = next((len(rows) for rows in dumped if rows is not None), 0)
+    return rows if len(audio) < rows <= longest(len(audio), 1) else len(audio)
 
 
 def _drift(found: Tensor, reference_output: Tensor) -> Distance | None:

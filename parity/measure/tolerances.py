@@ -45,7 +45,7 @@ class Tolerances:
         gates, faults = dict(counted), dict[str, Fault]()
         for name, (pattern, key, bound) in product(counted, self._bounds):
             gate = gates[name]
-            if not (gate.accumulated and self._bounded_by(pattern, name)):
+            if gate.is_allowed or not (gate.accumulated and self._bounded_by(pattern, name)):
                 continue
             found = getattr(gate.accumulated, key)
             gate = replace(gate, limit_origin=f"{gate.limit_origin}; {key} {bound:g} from {self._name}")

@@ -75,6 +75,12 @@ class Replayer:
     def has_decoder_gates(self) -> bool:
         return any(region.gate.side is Side.DECODER for region in self.port_gates.values())
 
+    @property
+    def audio_rows(self) -> int:
+        """How many the port has, by the last of its encoder's gates."""
+        encoder = [region for region in self.port_gates.values() if region.gate.side is Side.ENCODER]
+        return encoder[-1].count // encoder[-1].gate.rows_per_token if encoder else self.case.audio_tokens
+
     def found(self, region: Region) -> Tensor:
         """The port's rows."""
         rows = torch.cat([self.reader.rows(gate.name) for gate in region.gates])

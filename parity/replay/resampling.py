@@ -27,6 +27,7 @@ def aligned_at_both_ends(numbers: np.ndarray, ratio: float, count: int) -> np.nd
 
 def _padded(case: Case, samples: np.ndarray) -> Tensor:
     padded, start = case.padded.clone(), case.rules.left_pad_samples
+    samples = samples[: len(case.samples)]
     padded[start : start + len(samples)] = torch.from_numpy(samples)
     return padded
 

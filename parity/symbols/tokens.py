@@ -6,7 +6,7 @@ other gates have shown, and then as from a pass that the port did not dump. The 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -45,7 +45,9 @@ def own_logits(measured: Measured, candidate: Candidate) -> Mapping[int, Tensor]
 
 
 class TokenJudge:
-    def __init__(self, measured: Measured, candidate: Candidate) -> None:
+    def __init__(self, measured: Measured, candidate: Candidate, allowed_steps: Collection[int] = ()) -> None:
+        """At the `allowed_steps`, the port's own logits count whatever they hold."""
+        self._allowed_steps = allowed_steps
         self.measured, self.candidate, self.declared = measured, candidate, measured.replayer.declared
         self.replayer, self.logits = measured.replayer, own_logits(measured, candidate)
         self.tokens = self._with_unfed_token(list(measured.decoding.generated or []))
@@ -84,6 +86,7 @@ class TokenJudge:
         return next((option for option in options if plain(spell(option)) == plain(dump.text())), tokens)
 
     def _view(self, hypothesis: Hypothesis, choices: list[Choice]) -> _View:
+        choices = [replace(one, margin=0) if n in self._allowed_steps else one for n, one in enumerate(choices)]
         count = len(self.tokens)
         eos = choices[count] if len(choices) > count else None
         if eos and count in self.logits and self._behind_own_best(count, EOS):

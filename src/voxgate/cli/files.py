@@ -10,7 +10,7 @@ import click
 from voxgate.cli.command import Command
 from voxgate.cli.options import PATH, options_of, say
 from voxgate.convert.options import OF_THE_SOURCE, TYPES_HELP, Build
-from voxgate.errors import VoxgateError, could_not_run, some
+from voxgate.errors import VoxgateError, could_not_run
 from voxgate.parity.options import Options
 from voxgate.support.terminal import log, write
 
@@ -53,11 +53,11 @@ def _show_verification(gguf: Path, source: str | None, result: "Verification") -
     if count := len(result.findings):
         say(f"FAIL: {gguf} has {count} fault{'s' * (count > 1)}. Fetch or convert it again.")
         return
-    if result.left_over is not None:
+    if not result.has_known_layout:
         say(f"PASS: {gguf}: it holds each of the {result.tensors} tensors of {source}, exactly or rounded.")
         say("Its layout is not one that voxgate knows, so its keys and its vocabulary were not checked.")
-        if result.left_over:
-            say(f"These are none of the model's tensors, and were left alone: {some(result.left_over, 6)}.")
+        for note in result.notes:
+            say(note)
         return
     proofs = [
         "the catalog",

@@ -1,9 +1,11 @@
 """Dump folders: `<gate>.f32` with `<gate>.json`, or `<gate>.npy`; and `text.txt`."""
 
 import codecs
+import copy
 import json
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,11 @@ class Dump:
 
     def __contains__(self, gate: str) -> bool:
         return gate in self.names
+
+    def without(self, gates: Collection[str]) -> "Dump":
+        rest = copy.copy(self)
+        rest.names = self.names.difference(gates)
+        return rest
 
     def sidecar(self, gate: str) -> dict[str, Any]:
         """What the gate's JSON file says, if it can be read. Only `read` complains about it."""

@@ -1,0 +1,58 @@
+"""Read a mel's floor off the port: one level for the whole clip, or one for each feed."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxgate.model.arithmetic import Format
+from voxgate.model.hparams import CHUNK_SAMPLES, HOP, TOKEN_SAMPLES
+from voxgate.parity.catalogue.front_end import floored_at, floored_by_feed
+from voxgate.parity.catalogue.numbers import floor_depth
+from voxgate.parity.reference import Case
+from voxgate.parity.replay import Form
+
+_DEPTH, _REALTIME_MAXIMUM, _SILENCE = 8, 1.5, -10  # in log10 of the energy
+_TOKEN_FRAMES, _LONGEST_FEED = TOKEN_SAMPLES // HOP, CHUNK_SAMPLES // HOP
+
+
+def _of_the_clip(case: Case, levels: Tensor, slack: float) -> list[Form]:
+    """One clip cannot tell a fixed level from a depth under its maximum. The one that is the rounder number wins."""
+    floor, has_own_maximum = float(levels.min()), case.rules.pads_to_chunks
+    if abs(float(levels.max()) - floor - _DEPTH) < slack:
+        return []
+    depth = (float(levels.max()) if has_own_maximum else _REALTIME_MAXIMUM) - floor
+    readings = [(depth, floor_depth().at), *[(floor, floored_at)] * has_own_maximum]
+    for step in (0.5, 0.1, 0.01, 0.0001):
+        rounded = ((round(step * round(value / step), 4), value, form_for) for value, form_for in readings)
+        if forms := [form_for(plain) for plain, value, form_for in rounded if abs(plain - value) <= slack]:
+            return forms
+    return []
+
+
+def _by_feed(case: Case, levels: Tensor, slack: float) -> list[Form]:
+    """A frame shows its floor if several of its bins lie at its lowest level."""
+    lowest, peaks = levels[: 2 * _LONGEST_FEED].aminmax(dim=1)
+    is_floored = (levels[: len(lowest)] == lowest[:, None]).sum(1) > 2
+    if not is_floored.any() or lowest[is_floored].max() - lowest[is_floored].min() <= slack:
+        return []
+
+    def misfit(feeds: tuple[int, int]) -> float:
+        first, size = feeds
+        later = F.pad(peaks[first:], (0, (first - len(peaks)) % size), value=_SILENCE).view(-1, size).amax(1)
+        maxima = torch.cat([peaks[:first].max().expand(first), later.repeat_interleave(size)])[: len(peaks)]
+        floors = (maxima - _DEPTH).clamp(min=_SILENCE)
+        gaps = torch.where(is_floored, (floors - lowest).abs(), floors - lowest)
+        return float((gaps > slack).sum())
+
+    sizes = sorted(range(1, min(len(peaks), _LONGEST_FEED + 1)), key=lambda size: size % _TOKEN_FRAMES > 0)
+    prompt = len(case.prompt) * _TOKEN_FRAMES  # a stream's first feed may be the prompt's audio
+    after_a_prompt = [(prompt, size) for size in sizes if case.rules.can_stream and size < prompt < len(peaks)]
+    return [floored_by_feed(*min([*zip(sizes, sizes, strict=True), *after_a_prompt], key=misfit))]
+
+
+def floor_forms(case: Case, mel: Tensor, stored_in: Format) -> Iterator[Form]:
+    levels, slack = 4 * mel - 4, 1e-4 + 8 * 2.0**-stored_in.bits
+    yield from _of_the_clip(case, levels, slack)
+    yield from _by_feed(case, levels, slack)
