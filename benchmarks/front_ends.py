@@ -6,8 +6,10 @@ import tempfile
 from pathlib import Path
 
 from tests.front_ends import drawn, judged, score
+from voxgate.support.process import tune
 
 if __name__ == "__main__":
+    tune()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=200)

@@ -377,6 +377,8 @@ def _stack(side, model, head_dim, rotary):
 PLANTS = [
     Plant("mel-window-symmetric", "2507", MEL, tensors(lambda _: np.hanning(400), "frontend.window")),
     Plant("mel-window-symmetric", "2602", MEL, tensors(lambda _: np.hanning(400), "frontend.window")),
+    Plant("samples-16-bit", "2602", MEL,
+          patch=lambda model, _: before(model.enc.mel, lambda samples: samples.bfloat16().float())),
     Plant("mel-fft-512", "2507", MEL, patch=fft_512),
     Plant("mel-filterbank-htk", "2507", MEL, tensors(htk_filters, "*filterbank")),
     Plant("mel-filterbank-htk-unnormalised", "2507", MEL,

@@ -1,15 +1,12 @@
-"""Runs voxmlx on one clip and dumps its gates. Usage: MODEL AUDIO DUMP [BITS]"""
+"""Runs voxmlx on one clip and dumps its gates. Usage: MODEL AUDIO DUMP"""
 
 import sys
 
 import voxmlx
 from voxgate_tap import Tap, watch
-from voxmlx.convert import _quantize_model
 
-checkpoint, audio, dump, *bits = sys.argv[1:]
+checkpoint, audio, dump = sys.argv[1:]
 model, tokenizer, _ = voxmlx.load_model(checkpoint)
-if bits:
-    _quantize_model(model, bits=int(bits[0]))  # as voxmlx's converter does
 encoder = model.encoder
 decoder = model.language_model
 

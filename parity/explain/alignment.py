@@ -19,9 +19,9 @@ from voxgate.parity.replay import Executor
 
 _LOUD_RANGE = 1.0  # under a frame's peak, which is 40 dB
 _SAME_FRAME = 1e-5  # a squared error that float32 gives
-_REACH = 2 * HOP  # of the search around a rough offset
+_REACH, _COARSE_STEP = 2 * HOP, 8  # of the search around a rough offset
 _EDGE_FRAMES, _SLID_FRAMES, _FINE_FRAMES = 3, 24, 8
-_LIKELIEST_LAGS = 2
+_LIKELIEST = 3  # offsets are looked at more closely
 _CLEARLY_BETTER = 0.3  # of the squared error
 _SPAN = 4 * HOP  # of samples, which holds one frame's window
 
@@ -62,15 +62,21 @@ class Alignment:
         distances = torch.stack([self._frame_errors(frame, with_silence, self._loud) for frame in frames])
         places = torch.arange(count, device=frames.device) + (frames - frames[0])[:, None]
         totals = distances.gather(1, places.clamp(max=count)).sum(0)
-        return (frames[0] - totals.topk(_LIKELIEST_LAGS, largest=False).indices) * HOP + _SPAN
+        return (frames[0] - totals.topk(_LIKELIEST, largest=False).indices) * HOP + _SPAN
 
     def _offset(self, frames: Tensor, expected: int, right: int) -> int:
         """The expected one, unless another is clearly better. Of several that are as good, the right one."""
-        rough = F.pad(self._rough_offsets(frames), (0, 1), value=expected)
-        nearby = (rough[:, None] + torch.arange(-_REACH, _REACH, device=frames.device)).unique()
-        offsets = torch.cat([nearby.new_tensor([expected, right]), nearby])
         some = frames[:: max(1, len(frames) // _FINE_FRAMES)]
-        errors = self._errors(some, self._windows(some) - offsets[:, None, None], self._loud)
+
+        def errors_of(offsets: Tensor) -> Tensor:
+            return self._errors(some, self._windows(some) - offsets[:, None, None], self._loud)
+
+        def around(centres: Tensor, reach: int, step: int) -> Tensor:
+            return (centres[:, None] + torch.arange(-reach, reach, step, device=frames.device)).flatten()
+
+        coarse = around(F.pad(self._rough_offsets(frames), (0, 1), value=expected), _REACH, _COARSE_STEP)
+        fine = around(coarse[errors_of(coarse).topk(_LIKELIEST, largest=False).indices], _COARSE_STEP, 1)
+        errors = errors_of(offsets := torch.cat([fine.new_tensor([expected, right]), fine]))
         return int(offsets[errors.argmin()]) if errors.min() < _CLEARLY_BETTER * errors[0] else expected
 
     def _errors_at(self, offset: int, floors: Tensor) -> Tensor:

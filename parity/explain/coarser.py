@@ -18,7 +18,7 @@ from torch import Tensor
 
 from voxgate.model import arithmetic as a
 from voxgate.model.arithmetic import PRESETS, Arithmetic, Format, Place, Rounding
-from voxgate.model.gates import STEM, Side
+from voxgate.model.gates import EMBEDDED, STEM, Side
 from voxgate.parity import policy
 from voxgate.parity.explain.search import MANY_BLOCKS, sampled_rows
 from voxgate.parity.measure import compare, row_sizes
@@ -123,9 +123,15 @@ class _Round:
         }
         return [place for place in (Place.CONV, Place.KV, Place.INPUTS, Place.RESULTS) if has.get(place, True)]
 
+    def _families(self, place: Place) -> list[Sequence[Format]]:
+        """Embeddings on an 8-bit grid come from a quantised table, unless the encoder's results are on it too."""
+        encoders = self.known.arithmetic.enc.results
+        is_lookup = self.region.gate.name == EMBEDDED
+        return [one for one in _families(place) if not (is_lookup and one[0].is_scaled) or encoders in one]
+
     def _in_one_place(self, side: Side, place: Place) -> Iterator[_Option]:
         rounding = self.known.arithmetic[side]
-        for family, is_piecewise in product(_families(place), (True, False)):
+        for family, is_piecewise in product(self._families(place), (True, False)):
             has_pieces = family == [a.INT8_TENSOR] or (place is Place.KV and family[0].is_scaled)
             is_finer = family[0].bits > min(rounding[place].bits, rounding.storage.bits)
             if is_finer or (is_piecewise and not has_pieces):
@@ -204,7 +210,7 @@ class _Round:
     def by_the_dump(self) -> Iterator[Hypothesis]:
         """On the gate's own side, and then on all that leads to it."""
         arithmetic = self.known.arithmetic
-        formats = [format for family in _families(Place.RESULTS) for format in family]
+        formats = [format for family in self._families(Place.RESULTS) for format in family]
         coarser = [one for one in formats if one.bits <= arithmetic[self.region.gate.side].results.bits]
         for format, count in product(filter(self._is_dumped_in, coarser), range(len(self.sides))):
             widened = arithmetic

@@ -9,24 +9,25 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from voxgate.model.gates import EMBEDDED, MEL
 from voxgate.parity.catalogue.symptoms import WRONG_STEP, WRONG_TAP
 from voxgate.parity.measure import Measured, blame, compare, distance
+from voxgate.parity.reference import IDS, SAMPLES
 from voxgate.parity.replay import Form, KnownFault, Patch, Region, Replayer
 from voxgate.parity.result import Blame, Evidence, Fault
 
 _SHORT_RUN = 2  # wrong gates, after each of which a bypass is tried. After more, it is tried only at their end
+_BYPASSED = "But {} is right when this gate is bypassed, so the dump is at fault."
 _CLEARLY = 0.5  # of the error must be gone
 
 
 def _blamed(
-    measured: Measured, names: Collection[str], kind: KnownFault, finding: str, value: int | None = None
+    measured: Measured, names: Collection[str], finding: str, kind: KnownFault | None = None, value: int | None = None
 ) -> dict[str, Evidence]:
     """They share one fault, which is at the first of them."""
     gates = [gate for name, gate in measured.gates.items() if name in names]
     first = gates[0]
-    fault = Fault(first.name, f"{first.message} {finding}", (kind.id,), kind.remedy, first.first_row, value)
-    faults = (replace(fault, blame=Blame.DUMP),)
+    fault = Fault(first.name, f"{first.message} {finding}", first_row=first.first_row, value=value, blame=Blame.DUMP)
+    faults = (replace(fault, suspects=(kind.id,), remedy=kind.remedy) if kind else fault,)
     return {gate.name: replace(gate, message=f"{gate.message} {finding}", faults=faults) for gate in gates}
 
 
@@ -61,9 +62,12 @@ def _look_alikes(replayer: Replayer, region: Region) -> Iterator[tuple[str, Tens
         form = Form(WRONG_TAP, lambda *_: patch, stages=stage.host)
         return replayer.replay(region, [declared.with_forms(form).exact])[0]
 
-    output, taken_in = changed(Patch()), changed(Patch(around=lambda _, first, *__: first))
+    output = changed(Patch())
     yield "the right tensor", output
-    yield "the input of its stage, and not the output", taken_in
+    if stage.inputs[0] not in (SAMPLES, IDS):
+        taken_in = changed(Patch(around=lambda _, first, *__: first))
+        yield "the input of its stage, and not the output", taken_in
+    yield "the right values, but they lie in the order [width, time]", output.T.reshape(output.shape)
     if region.gate.stack:
         before_the_ffn = changed(Patch(modules={"fc2|mlp": lambda _, forward, x: 0 * forward(x)}))
         yield "the FFN's output without the residual, as in a block that returns the two apart", output - before_the_ffn
@@ -75,7 +79,7 @@ def _look_alikes(replayer: Replayer, region: Region) -> Iterator[tuple[str, Tens
 
 
 def _guess(replayer: Replayer, region: Region) -> str:
-    if region.gate.part or region.gate.name in (MEL, EMBEDDED) or region.has_wrong_length:
+    if region.gate.part or region.has_wrong_length:
         return ""
     found = replayer.found(region)
     errors = {
@@ -99,12 +103,25 @@ def _bypassed(measured: Measured) -> dict[str, Evidence]:
         for tapped in map(set, dict.fromkeys(map(frozenset, (inputs[name], runs[name])))):
             bypass = _without(replayer, tapped)
             if all(_holds_instead(bypass, region, gates)):
-                finding = f"But {name} is right when this gate is bypassed, so the dump is at fault."
+                finding = _BYPASSED.format(name)
                 first = next(other for other in measured.gates if other in tapped)
                 guess = _guess(bypass, measured.region_of[first])
-                found |= _blamed(measured, tapped, WRONG_TAP, finding + guess)
+                found |= _blamed(measured, tapped, finding + guess, WRONG_TAP if guess else None)
                 runs[name] = set()
                 break
+    return found
+
+
+def _unreadable(measured: Measured) -> dict[str, Evidence]:
+    """The reference has bypassed these already. Some wrong rows are cleared only by a gate that has them all."""
+    found, segment = dict[str, Evidence](), measured.replayer.segment
+    holding = [region for region in measured.regions if measured.holds(region)]
+    for name, gate in ((name, gate) for name, gate in measured.gates.items() if not gate.error):
+        later = (one for one in holding if name in segment(one).names)
+        if proof := next(
+            (one for one in later if gate.first_row is None or (one.is_whole and one.gate.is_activation)), None
+        ):
+            found |= _blamed(measured, [name], _BYPASSED.format(proof.gate.name))
     return found
 
 
@@ -122,10 +139,11 @@ def _of_a_neighbouring_step(measured: Measured) -> dict[str, Evidence]:
             fitting += sum(_holds_instead(replayer, moved, [measured.gates[gate.name] for gate in region.gates]))
         if fitting > chose_from_them and 2 * fitting >= len(wrong):
             finding = f"But the tokens are right, and the dumped logits are those of the step {which}."
-            return _blamed(measured, wrong, WRONG_STEP, finding, shift)
+            return _blamed(measured, wrong, finding, WRONG_STEP, shift)
     return {}
 
 
 def wrong_taps(measured: Measured, tokens_hold: bool) -> dict[str, Evidence]:
     """The gates that are wrong only in the dump. Logits of another step are the port's fault if it chose from them."""
-    return _bypassed(measured) or (_of_a_neighbouring_step(measured) if tokens_hold else {})
+    found = _unreadable(measured) | _bypassed(measured)
+    return found or (_of_a_neighbouring_step(measured) if tokens_hold else {})

@@ -14,14 +14,15 @@ from voxgate.model.arithmetic import BY_WEIGHTS, F32, INT8_TENSOR, Format, Place
 from voxgate.model.gates import MEL, Side
 from voxgate.model.hparams import FRAMES_PER_TOKEN
 from voxgate.parity import policy
-from voxgate.parity.reference import ALL_LOGITS, Case, Stage
+from voxgate.parity.reference import ALL_LOGITS, EMBEDDING, Case, Stage
 from voxgate.parity.replay import resampling
 from voxgate.parity.replay.ggml_imitation import INPUT_FORMATS, attention_summed_in_f16, product_in_f16_lanes
 from voxgate.parity.replay.patch import Patch
 from voxgate.parity.replay.rounding import Rounder, Scaling, Seed, dithered, factors, rounder_for
 from voxgate.parity.result import Convention
 
-_LAYERS = F.layer_norm, F.gelu, F.silu, F.embedding
+_LAYERS = F.layer_norm, F.gelu, F.silu
+_GROUP = 64  # weights that share a scale in MLX
 _ELEMENTWISE = Tensor.add, Tensor.mul, Tensor.masked_scatter
 
 
@@ -90,6 +91,15 @@ class _Draw:
         keys, values = (self._rounded_heads(self.rounding.kv, part) for part in (k, v))
         return self._result(original(self.rounded(self.rounding.queries, q), keys, values, **kwargs))
 
+    def _look_up(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """A quantised row is a level times a scale, which is one result, plus its group's least weight."""
+        rows, storage = original(*args, **kwargs), self.case.reference.loader.storage
+        if not (storage and storage.is_quantised(EMBEDDING)):
+            return self._result(rows)
+        groups = rows.unflatten(1, (-1, math.gcd(rows.shape[1], _GROUP)))
+        least = groups.amin(2, keepdim=True).expand_as(groups).flatten(1)
+        return self._result(self._result(rows - least) + least)
+
     def _before_the_head(self, run: Rounder, hidden: Tensor) -> Tensor:
         """A port may give its head every position, and they then share one scale."""
         return run(self.rounded(INT8_TENSOR, hidden))
@@ -98,8 +108,9 @@ class _Draw:
         def operate(original: Any, *args: Any, **kwargs: Any) -> Tensor:
             return self._result(original(*args, **kwargs))
 
-        calls = dict.fromkeys((*_LAYERS, *_ELEMENTWISE), operate) if self.rounding.results != F32 else {}
-        calls |= {F.scaled_dot_product_attention: self._attend}
+        calls: dict[Any, Any] = {F.scaled_dot_product_attention: self._attend}
+        if self.rounding.results != F32:
+            calls |= dict.fromkeys((*_LAYERS, *_ELEMENTWISE), operate) | {F.embedding: self._look_up}
         if self.stage.gate == ALL_LOGITS and self.rounding.inputs == INT8_TENSOR:
             rest = replace(self, rounding=self.rounding.having(Place.INPUTS, F32))
             return replace(rest.patch(), around=self._before_the_head)

@@ -64,7 +64,7 @@ def cause_of(fault: Fault) -> str:
         return f"Cause: {_in_full(fault)}, which this audio cannot tell apart. {fault.remedy}"
     if fault.cause:
         return f"Cause: {_in_full(fault)}. {fault.remedy}"
-    return "Cause: the file." if fault.blame is Blame.FILE else ""
+    return f"Cause: the {fault.blame}." if fault.blame in (Blame.FILE, Blame.DUMP) else ""
 
 
 def describe(fault: Fault) -> str:

@@ -47,7 +47,7 @@ RECORDINGS = {
     "48k float.wav": (saved, "FLOAT", 48000),
     "lossless.flac": (saved, "PCM_16", 22050),
     "vorbis.ogg": (saved, "VORBIS", 44100),
-    "http:ljud å.mp3": (encoded, "libmp3lame", 44100),
+    "http:ljud å.mp3": (encoded, "libmp3lame", 48000),  # PyAV 19.2 cannot finish writing this one at 44.1 kHz
     "voice.opus": (encoded, "libopus", 48000),
     "memo.m4a": (encoded, "aac", 44100),
     "film.mp4": (encoded, "aac", 48000, True),

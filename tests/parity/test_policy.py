@@ -102,7 +102,7 @@ def imitated_resamplers_gain():
 
 def goes_on_from(rows):
     judging = Stub(replayer=Stub(case=Stub(rules=rules_for(HP), prompt=[])))
-    return sweep._Sweep._can_go_on_from(judging, Graph(HP)[ENCODED], rows, 1000)
+    return sweep._Sweep._can_go_on_from(judging, Graph(HP)[ENCODED], rows, 2000)
 
 
 def is_pooled(error_as_first_chunks):
@@ -167,7 +167,7 @@ EXAMPLES = {
     "F16_ERROR": lambda: 0.75 < imitated_f16_sums_over_real_ones() < 1.33,
     "RESAMPLER_ERROR": lambda: turns_at(0.01, lambda x: imitated_resamplers_gain() < 1 + x),
     "ABSURD": lambda: turns_at(1000, lambda x: sweep.is_absurd(x * ROWS, ROWS)),
-    "LONGEST": lambda: turns_at(3000, goes_on_from),
+    "LONGEST": lambda: turns_at(6000, goes_on_from),
     "CLEARLY_CLOSER": lambda: turns_at(0.8, lambda x: sweep.is_in_pairs(error_in_halves=1, error_in_pairs=x)),
     "GROSS_ERROR": lambda: turns_at(0.1, is_pooled),
     "WELL_UNDER": lambda: turns_at(5e-6, lambda x: isolating.agrees(off_by(tensor=x))),

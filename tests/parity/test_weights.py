@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import foreign, rounding_ports
+from tests import foreign, hf_port, rounding_ports
 from tests.helpers import VERDICT_ONLY, assert_passes, checked, hf_model, model
 from voxgate.parity.reference.weights import short_name
 
@@ -61,3 +61,17 @@ def test_a_missing_tensor_fails_though_every_gate_holds(tensors, dump, tmp_path)
 def test_options_that_conflict_with_it(cli, tmp_path):
     cli("check", model(NAME), "--weights", tmp_path).refused("--run or --candidate")
     cli("check", model(NAME), "--weights", tmp_path, "--run", "port {gguf} {audio} {dump}").refused("cannot go with")
+
+
+def test_a_lookup_that_is_dequantised_in_bf16_passes_as_bf16(tmp_path):
+    exact, ids = foreign.hf_tensors(NAME), range(1000, 1099)
+    values, levels, scales, biases = foreign.on_levels(exact[EMBEDDING], group=64)
+    levels, scales, biases = (torch.tensor(part).bfloat16() for part in (levels, scales, biases))
+    stored = (levels.float() * scales.float() + biases.float()).view(values.shape).numpy()
+    weights = foreign.safetensors(tmp_path / "w.safetensors", exact | {EMBEDDING: stored})
+    prompt = [1] + [32] * 38
+    rows = (levels * scales + biases).view(values.shape)[[*prompt, *ids[39:]]].float()
+    dump = hf_port.save({"dec.token_emb": rows, "tokens": list(ids[39:])}, tmp_path / "dump")
+    report = checked(NAME, candidate=dump, weights=weights, arithmetic="bf16", gate=["dec.token_emb"], **VERDICT_ONLY)
+    (gate,) = (gate for gate in report.gates if gate.name == "dec.token_emb")
+    assert gate.status == "pass" and gate.share_of_limits < 0.5

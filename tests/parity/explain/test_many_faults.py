@@ -97,7 +97,7 @@ def test_a_gate_inherits_only_from_its_ancestors(tmp_path):
     rewritten("enc.mel.in", lambda mel: mel[:, :785] * np.where(np.arange(785) < 263, 1, 1.1))(tmp_path)
     prompt, mel, *_ = checked("2602", candidate=tmp_path).faults
     assert (prompt.gate, mel.gate, mel.first_row, mel.cause) == ("prompt.ids", "enc.mel.in", 263, None)
-    assert mel.message == "It has 785 of 792 frames, wrong from frame 263."
+    assert mel.message.startswith("It has 785 of 792 frames, wrong from frame 263.") and mel.blame == "dump"
 
 
 def test_an_absurd_input_blames_nothing_after_it(tmp_path):

@@ -80,3 +80,8 @@ def test_faults_in_neighbouring_blocks_are_the_ports(tmp_path):
         block.mlp.down_proj.weight.data *= 1.001
     found, _ = blames(gates_of(hf), tmp_path)
     assert {blame for *_, blame in found} == {"port"}
+
+
+def test_an_unreadable_gate_before_a_right_one_is_the_dumps(right, tmp_path):
+    found, _ = blames(right | {"enc.block.0.out": right["enc.block.0.out"].T}, tmp_path)
+    assert found == [("enc.block.0.out", None, "dump")]

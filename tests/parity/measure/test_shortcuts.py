@@ -191,7 +191,7 @@ def test_a_text_is_followed_in_few_passes_and_as_a_whole_pass_would(stages_run):
     case = case_of("speaking-2507", LONG)
     trace, prompter = Trace(case), case.reference.prompter
     tokens = search.greedy(case, trace[PROJECTED], 200)
-    port_text = PortText(prompter, prompter.text(tokens).strip(), False, (), eos_must_end=True)
+    port_text = PortText(prompter, prompter.text(tokens).strip(), False, False, (), eos_must_end=True)
     for draft in (port_text.usual_tokens_after, lambda *given: [*port_text.usual_tokens_after(*given)[:3], 1000, 1001]):
         guessing = mock.Mock(wraps=port_text, most_tokens=port_text.most_tokens, usual_tokens_after=draft)
         stages_run.clear()
