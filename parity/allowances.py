@@ -1,11 +1,11 @@
-"""What `--allow` accepts: faults by their ids and values, and the conventions that would otherwise need proof."""
+"""What the user accepts: faults by their ids and values, conventions that would otherwise need proof, and gates."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from voxgate.errors import VoxgateError
-from voxgate.parity.result import WIDENING, Convention, Fault
+from voxgate.parity.result import WIDENING, Convention, Evidence, Fault
 
 _CONVENTIONS = {convention.id: convention for convention in WIDENING}
 
@@ -28,6 +28,16 @@ class Allowances:
 
     def cover(self, fault: Fault) -> bool:
         return any(_covers(entry, fault) for entry in self.entries)
+
+
+def allowed_gate(gate: Evidence, audio: str) -> Fault:
+    """Its entry in the report, whose value is its error."""
+    error = gate.error.rel_l2 if gate.error else None
+    finding = (
+        f"It is off by {error:.1e}, within its limits." if error is not None and gate.within_limits else gate.message
+    )
+    message = f"--allow-gate covers it. {finding}".strip()
+    return Fault(gate.name, message, first_row=gate.first_row, value=error, blame=None, audio=audio)
 
 
 def _covers(entry: str, fault: Fault) -> bool:

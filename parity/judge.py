@@ -8,7 +8,7 @@ from voxgate.engines.engine import Candidate
 from voxgate.files.findings import Finding
 from voxgate.model.gates import PROMPT, TEXT, TOKENS, Axis, Side, steps_of
 from voxgate.parity import decide
-from voxgate.parity.allowances import Allowances
+from voxgate.parity.allowances import Allowances, allowed_gate
 from voxgate.parity.explain import consequences, screening, skipped_blocks, taps
 from voxgate.parity.explain.diagnosis import Hypotheses, diagnose
 from voxgate.parity.explain.listing import Listing
@@ -24,19 +24,6 @@ from voxgate.parity.result import ClipResult, Convention, Evidence, Fault, Scree
 from voxgate.parity.selection import Selection
 from voxgate.parity.symbols import prompt, text
 from voxgate.parity.symbols.tokens import TokenJudge
-
-
-def _allowance(gate: Evidence, audio: str) -> Fault:
-    error = f"It is off by {gate.error.rel_l2:.1e}, within its limits." if gate.error and gate.within_limits else ""
-    message = f"--allow-gate covers it. {error or gate.message}".strip()
-    return Fault(
-        gate.name,
-        message,
-        first_row=gate.first_row,
-        value=gate.error.rel_l2 if gate.error else None,
-        blame=None,
-        audio=audio,
-    )
 
 
 @dataclass(frozen=True)
@@ -110,7 +97,7 @@ class Judge:
         clip = decide.clip_result(audio, names, counted, [*delay, *listed, *missing, *past_bounds], allow)
         conventions = ((name, one) for name, gate in gates.items() for one in gate.conventions)
         accepted = (*clip.accepted, *(Fault(name, one.value, (one.id,), blame=None) for name, one in conventions))
-        accepted += tuple(_allowance(gates[name], audio) for name in self._allowed)
+        accepted += tuple(allowed_gate(gates[name], audio) for name in self._allowed)
         clip = with_changed_tokens(clip, measured) if TOKENS in gates else clip
         clip = replace(clip, accepted=accepted, screened=screened, reference_reused=self.replayer.trace.reused)
         clip = replace(clip, audio_tokens=case.audio_tokens, streamed=case.streamed, generated=generated)

@@ -14,6 +14,8 @@ _NO_OUTPUT = (
     "--allow-gate covers all of the port's logits, tokens and text. Leave it at least one of those to be judged."
 )
 
+_ONLY_TEXT = "--allow-gate covers the logits and the tokens, so nothing tests the decoder. Dump its blocks too."
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -66,9 +68,14 @@ class Selection:
         return any(map(self.graph[name].matches, self.allowed))
 
     def problem_with(self, dump: Collection[str]) -> str | None:
-        """The same as `validate` refuses, for a port that dumps only some of its outputs."""
-        outputs = [gate.name for gate in self.gates if gate.name in dump and not gate.is_activation and gate.inputs]
-        return _NO_OUTPUT if outputs and all(map(self.allows, outputs)) else None
+        """What `validate` refuses, for a port that dumps only some outputs. Text shows only that it fits the tokens."""
+        dumped = [gate for gate in replace(self, focus=()).gates if gate.name in dump and gate.inputs]
+        outputs = [gate.name for gate in dumped if not gate.is_activation]
+        left = [name for name in outputs if not self.allows(name)]
+        if outputs and not left:
+            return _NO_OUTPUT
+        tests_the_decoder = any(g.side is Side.DECODER and g.stack and not self.allows(g.name) for g in dumped)
+        return _ONLY_TEXT if left == [TEXT] and TOKENS in outputs and not tests_the_decoder else None
 
     def expected(self, dump: Collection[str], streamed: bool, generated: int | None = None) -> list[str]:
         """The gates to report on, given how many tokens the port `generated` if that is known."""

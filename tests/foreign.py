@@ -69,6 +69,14 @@ def fused(tensors):
     return tensors
 
 
+def with_fused_biases(tensors, for_k):
+    tensors = dict(tensors)
+    for key in [key for key in tensors if key.endswith("q_proj.bias")]:
+        q, v = tensors.pop(key), tensors.pop(key.replace("q_proj", "v_proj"))
+        tensors[key.replace("q_proj", "joined")] = np.concatenate([q, np.full_like(v, for_k), v])
+    return tensors
+
+
 def transposed(tensors):
     return {key: values.T for key, values in tensors.items()}
 

@@ -13,23 +13,37 @@ from voxgate.convert.matching.readings import Reading
 from voxgate.model.catalog import EMBEDDING, HEAD, Entry
 
 _REGULAR = 0.6  # of the tensors must follow a pattern, for one to be taken as meant
-# Tensors that can change places, by the end of their layer's name in the catalog, with the words that ports use.
-_WORDS = (
-    {"attn.q": "q wq query", "attn.k": "k wk key", "attn.v": "v wv value", "attn.o": "o wo out output"},
-    {"ffn.gate": "gate w1", "ffn.up": "up w3"},
-    {"norm_attn": "attn attention input", "norm_ffn": "ffn mlp post final"},
-    {EMBEDDING.removesuffix(".weight"): "embed embd embedding embeddings", HEAD.removesuffix(".weight"): "head output"},
+# Rivals, which could change places. Each is a pattern for its name in the catalog, with the words that ports use.
+_RIVALS = (
+    {r"weight$": "weight gamma", r"bias$": "bias beta"},
+    {r"attn": "attn attention input", r"ffn": "ffn mlp fc1 fc2 post final"},
+    {r"attn\.q": "q wq query", r"attn\.k": "k wk key", r"attn\.v": "v wv value", r"attn\.o": "o wo out output"},
+    {r"ffn\.gate": "gate w1", r"ffn\.up": "up w3"},
+    {r"ffn\.(gate|up|fc1)": "gate up fc1", r"ffn\.(down|fc2)": "down fc2"},
+    {EMBEDDING: "embed embd embedding embeddings", HEAD: "head output"},
 )
+_IN_ORDER = (r"enc\.conv\.\d\.bias", r"proj\.linear_\d\.weight")
 _BLOCK = re.compile(r"(?<=blocks\.)\d+")
 _NUMBER = re.compile(r"(?<![A-Za-z\d])\d+|\d+(?!.*(?<![A-Za-z\d])\d)")  # one that stands alone, if any does
 
 
 def agrees_in_words(entry: Entry, name: str) -> bool | None:
     """None if the name has no usual word for this tensor or its rivals, or has those of several."""
-    layer, words = entry.name.rpartition(".")[0].replace("attn.out", "attn.o"), re.split(r"[\W_]+", name.lower())
-    rivals = next((rivals for rivals in _WORDS if layer.endswith(tuple(rivals))), {})
-    meant = [rival for rival, usual in rivals.items() if set(usual.split()) & set(words)]
-    return layer.endswith(meant[0]) if len(meant) == 1 else None
+    words, answers = set(re.split(r"[\W_]+", name.lower())), []
+    for rivals in (rivals for rivals in _RIVALS if any(re.search(rival, entry.name) for rival in rivals)):
+        meant = [rival for rival, usual in rivals.items() if words.intersection(usual.split())]
+        answers += [bool(re.search(meant[0], entry.name))] if len(meant) == 1 else []
+    return all(answers) if answers else None
+
+
+def _out_of_order(names: Mapping[Entry, str]) -> Iterator[Entry]:
+    """Of two layers outside the blocks whose names differ only in a number, the first has the lower one."""
+    for pattern in _IN_ORDER:
+        pair = {entry: name for entry, name in names.items() if re.fullmatch(pattern, entry.name)}
+        if len({re.sub(r"\d", "#", name) for name in pair.values()}) == 1 and list(pair.values()) != sorted(
+            pair.values()
+        ):
+            yield from pair
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,7 @@ def misplaced(matches: Mapping[Entry, Reading]) -> list[Entry] | None:
     said = {entry: agrees_in_words(entry, name) for entry, name in names.items() if sharing[name] == 1}
     agreement = Counter(said.values())
     words_are_meant = agreement[True] >= agreement[False]
+    astray += _out_of_order(names)
     return [entry for entry in matches if entry in astray or (words_are_meant and said.get(entry) is False)]
 
 

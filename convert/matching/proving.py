@@ -1,6 +1,7 @@
 """Prove that a port's weights are a checkpoint's: all there, each under its own name, and no more than rounded."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,7 +16,7 @@ from voxgate.convert.matching import names
 from voxgate.convert.matching.finding import Found, entries_of, find
 from voxgate.convert.matching.readings import Reading
 from voxgate.convert.matching.roundings import is_a_rounding
-from voxgate.convert.matching.stored import stored_tensors, weight_files
+from voxgate.convert.matching.stored import Stored, stored_tensors, weight_files
 from voxgate.convert.parallel import in_order
 from voxgate.convert.verify import Verification
 from voxgate.convert.verify_values import Difference, Quantiser, is_badly_quantised
@@ -40,7 +41,6 @@ class Match:
 
 @dataclass(frozen=True)
 class PortWeights:
-    paths: list[Path]
     matches: dict[str, Match]  # by the catalog's names
     verification: Verification
 
@@ -92,12 +92,28 @@ def _finding(entry: Entry, reading: Reading, fault: str) -> Finding:
 
 
 def _of_the_missing(found: Found) -> Iterator[Finding]:
+    """A port may compute the tables. One that is a matrix has a shape of its own, so a wrong one is still noticed."""
     for entry, spare in found.missing.items():
-        if spare:
+        is_needed = entry.hf and entry.name != POSITIONS
+        if spare and (is_needed or len(entry.shape) > 1):
             message = f"no tensor holds {entry.name}: {some(name[:80] for name in spare)} would fit it, but differs"
             yield Finding(entry.gate, message, entry.name)
-        elif entry.hf and entry.name != POSITIONS:  # a port may compute the others
+        elif is_needed:
             yield Finding(entry.gate, f"tensor {entry.name} is missing", entry.name)
+
+
+def _of_fused_biases(found: Found) -> Iterator[Finding]:
+    """k has no bias, so its part of a fused one must be zeros."""
+    parts = defaultdict[Stored, list[Entry]](list)
+    for entry, reading in found.matches.items():
+        if len(entry.shape) == 1 and reading.tensor.rows > entry.shape[0]:
+            parts[reading.tensor].append(entry)
+    for tensor, entries in parts.items():
+        rest = tensor.window(slice(0, tensor.rows), slice(0, 1)).astype(np.float32)
+        for entry in entries:
+            rest[found.matches[entry].offset :][: entry.shape[0]] = 0
+        if rest.any():
+            yield _finding(entries[0], found.matches[entries[0]], "has values that the checkpoint lacks, beside")
 
 
 def _check_places(found: Found, result: Verification) -> None:
@@ -112,15 +128,24 @@ def _check_places(found: Found, result: Verification) -> None:
         result.notes.append(f"These are none of the model's tensors, and were left alone: {some(found.left_over, 6)}.")
 
 
-def prove(path: Path, checkpoint: Checkpoint) -> PortWeights:
-    """`path` is a file or a folder."""
-    checkpoint = replace(checkpoint, tensors={HEAD: checkpoint.tensors[EMBEDDING], **checkpoint.tensors})
-    paths, order = weight_files(path), [entry.name for entry in entries_of(checkpoint)]
-    found = find(checkpoint, stored_tensors(paths))
-    result = Verification(list(_of_the_missing(found)), len(found.matches), has_known_layout=False)
-    _check_places(found, result)
+def _prove_copy(paths: list[Path], checkpoint: Checkpoint) -> PortWeights:
+    found, order = find(checkpoint, stored_tensors(paths)), [entry.name for entry in entries_of(checkpoint)]
+    result = Verification(
+        [*_of_the_missing(found), *_of_fused_biases(found)], len(found.matches), has_known_layout=False
+    )
     result.runnable = len(found.matches) > len(found.missing)
+    _check_places(found, result)
     matches = [Match(entry, reading, checkpoint.tensors[entry.name]) for entry, reading in found.matches.items()]
     proved = {match.entry.name: match for match in _proved(matches, result)}
     result.findings.sort(key=lambda finding: order.index(finding.weight or ""))
-    return PortWeights(paths, proved, result)
+    return PortWeights(proved, result)
+
+
+def prove(path: Path, checkpoint: Checkpoint) -> PortWeights:
+    """`path` is a file or a folder. If that holds Mistral's own copy beside another, both must be right."""
+    checkpoint = replace(checkpoint, tensors={HEAD: checkpoint.tensors[EMBEDDING], **checkpoint.tensors})
+    files = weight_files(path)
+    copies = ([file for file in files if file.name.startswith("consolidated") == is_own] for is_own in (False, True))
+    first, *others = (_prove_copy(paths, checkpoint) for paths in copies if paths)
+    first.verification.findings += [finding for other in others for finding in other.verification.findings]
+    return first

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from voxgate.files import ggml
 from voxgate.files.gguf_file import GgufFile
 from voxgate.support.settings import Settings
 
+T = TypeVar("T")
 Window = Callable[[slice, slice], np.ndarray]  # some rows and columns of a matrix
 _MLX_BITS, _MLX_GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
+_OTHER_WEIGHTS = ("I8", "U8", "I32", "F4", "F6", "F8", "F64")
 _F32 = ggml.TYPES["F32"]
 
 
@@ -114,9 +117,19 @@ def _of_mlx(name: str, parts: Sequence[_Blocks]) -> Iterator[Stored]:
             yield Stored(name, (packed.shape[0], group * groups), _F32, partial(_dequantised, parts, bits, group))
 
 
+def _cannot_dequantise(path: Path, name: str) -> VoxgateError:
+    return VoxgateError(
+        f"{path} holds {name[:80]} in a type that voxgate cannot dequantise. Save the port's weights in float32."
+    )
+
+
 def _safetensors_blocks(path: Path) -> dict[str, _Blocks]:
     header, length = read_header(path)
-    names = (name for name in header.values if name != "__metadata__")
+    names = [name for name in header.values if name != "__metadata__"]
+    for name in names:
+        info = header.section(name)
+        if info.typed("dtype", str).startswith(_OTHER_WEIGHTS) and len(_squeezed(info.typed("shape", list))) > 1:
+            raise _cannot_dequantise(path, name)
     return {name: blocks for name in names if (blocks := _blocks_of(path, 8 + length, header.section(name)))}
 
 
@@ -126,6 +139,8 @@ def _of_safetensors(tensors: Mapping[str, _Blocks]) -> Iterator[Stored]:
         layer = name.removesuffix("weight")
         if f"{layer}scales" in floats and f"{layer}biases" in floats:
             yield from _of_mlx(name, [tensors[name], floats.pop(f"{layer}scales"), floats.pop(f"{layer}biases")])
+        else:
+            raise _cannot_dequantise(tensors[name].path, name)
     yield from (Stored(name, blocks.shape, blocks.type, blocks.window) for name, blocks in floats.items())
 
 
@@ -140,13 +155,17 @@ def weight_files(path: Path) -> list[Path]:
     return found[0] or found[1]
 
 
-def stored_tensors(files: Sequence[Path]) -> list[Stored]:
-    if files[0].suffix != ".safetensors":
-        return [tensor for path in files for tensor in _of_gguf(path)]
-    tensors: dict[str, _Blocks] = {}
+def _joined(files: Sequence[Path], read: Callable[[Path], dict[str, T]]) -> dict[str, T]:
+    joined: dict[str, T] = {}
     for path in files:
-        blocks = _safetensors_blocks(path)
-        if repeated := blocks.keys() & tensors.keys():
+        tensors = read(path)
+        if repeated := tensors.keys() & joined.keys():
             raise VoxgateError(f"{path} repeats {min(repeated)[:80]}. Name only the file that the port reads.")
-        tensors |= blocks
-    return list(_of_safetensors(tensors))
+        joined |= tensors
+    return joined
+
+
+def stored_tensors(files: Sequence[Path]) -> list[Stored]:
+    if files[0].suffix == ".safetensors":
+        return list(_of_safetensors(_joined(files, _safetensors_blocks)))
+    return list(_joined(files, lambda path: {tensor.name: tensor for tensor in _of_gguf(path)}).values())

@@ -33,7 +33,7 @@ def _of_a_stack(side: Side, last_norm: str) -> Iterator[KnownFault]:
 
 _FAULTS = [
     KnownFault("mel-floor", "Floor the log-mel at 8 below its maximum.", MEL),
-    KnownFault("mel-offset", "Add 4 to the log-mel, then divide by 4.", MEL),
+    KnownFault("mel-offset", "Add 4 to the log-mel, then divide by 4. Keep the samples between -1 and 1.", MEL),
     KnownFault("mel-scale", "Divide the log-mel by 4, after adding 4.", MEL),
     KnownFault("enc-positions-shifted", "Add row t of enc.pos_emb.weight to frame t of each chunk.", WHISPER_STEM),
     *_of_a_stack(Side.ENCODER, ENCODED),

@@ -14,7 +14,7 @@ from voxgate.model.arithmetic import BF16, F16, TF32
 from voxgate.model.catalog import catalog
 from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.reference import ALL_LOGITS, Case, Stage
-from voxgate.parity.reference.weights import pairs_to_halves, short_name
+from voxgate.parity.reference.weights import EMBEDDING, HEAD, pairs_to_halves, short_name
 from voxgate.parity.replay import Form, KnownFault, Number, Patch
 from voxgate.parity.replay.patches import Change, MakePatch
 
@@ -35,6 +35,7 @@ OF_WEIGHTS = [BIAS_DROPPED, DROPPED, SCALED, TRANSPOSED, HALVED, REORDERED, OTHE
 def _file_names(hp: Hyperparameters) -> dict[str, str]:
     """By the reference's name."""
     named = {short_name(entry.hf): entry.name for entry in catalog(hp) if entry.hf}
+    named.setdefault(HEAD, named[EMBEDDING])
     return {hf: re.sub(r"(?<=blocks\.)\d+", "{block}", name) for hf, name in named.items()}
 
 

@@ -90,7 +90,9 @@ class Alignment:
         """Between two frames, unless a cut between two samples is clearly better."""
         gains = (self._errors_at(after, self._floors) - self._errors_at(before, self._floors)).cumsum(0)
         frame, delay, device = int(gains.argmax()) + 1, after - before, gains.device
-        reach = _EDGE_FRAMES + min(max(delay, 0) // HOP, _SLID_FRAMES)
+        reach = (
+            _EDGE_FRAMES + min(max(delay, 0), _SPAN) // HOP
+        )  # samples that are put in lie before the first right frame
         frames = torch.arange(max(frame - reach - 2, 0), min(frame + reach + 2, len(self.found)), device=device)
         windows = self._windows(frames)
         by_frame = self._errors(

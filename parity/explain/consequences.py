@@ -20,20 +20,17 @@ def in_surplus_rows(
     measured: Measured, gates: Mapping[str, Evidence], is_allowed: Callable[[Fault], bool]
 ) -> dict[str, Evidence]:
     """Those that are wrong only past the length that this clip should have, while that length counts as a fault."""
-    case, found = measured.replayer.case, {}
-    regions = [
-        region for region in measured.regions if region.gate.is_activation and case.rules.token_for_each_audio_row
-    ]
-    right = {region: case.audio_tokens * region.gate.rows_per_token for region in regions}
-    too_long = [one.gate.name for one in regions if one.has_wrong_length and one.count > right[one]]
-    too_long = [name for name in too_long if not all(map(is_allowed, gates[name].faults))]
-    for region in (region for region in regions if too_long and not region.has_wrong_length):
-        gate = gates[region.gate.name]
-        causes = [name for name in too_long if name in measured.replayer.graph.ancestors(gate.name)]
-        if causes and gate.faults and (gate.first_row or 0) >= right[region]:
+    case, graph, found = measured.replayer.case, measured.replayer.graph, {}
+    if not case.rules.token_for_each_audio_row:
+        return {}
+    too_long: list[str] = []
+    for region in (region for region in measured.regions if region.gate.is_activation):
+        gate, right = gates[region.gate.name], case.audio_tokens * region.gate.rows_per_token
+        causes = [name for name in too_long if name in graph.ancestors(gate.name)]
+        if region.has_wrong_length and region.count > right and not all(map(is_allowed, gate.faults)):
+            too_long.append(gate.name)
+        elif causes and gate.faults and (gate.first_row or 0) >= right:
             shown = ", ".join(fault.cause or "a fault" for fault in gate.faults)
-            note = (
-                f"In rows that only the too long {causes[0]} gives, the port shows {shown}. A longer clip tests that."
-            )
+            note = f"In rows that only the too long {causes[0]} gives, {gate.name} shows {shown}. Try a longer clip."
             found[gate.name] = replace(gate.following(causes), note=note)
     return found

@@ -30,7 +30,7 @@ def _at_offset(case: Case, offset: int, count: int) -> Form:
     """For audio of `count` samples. Less than a token is a slip in the framing, and more is one in the padding."""
     right = case.rules.left_pad_samples
     patch = p.around(lambda _, run, samples: run(front_end.padded(case, samples[right : right + count], offset)))
-    if abs(offset - right) < TOKEN_SAMPLES or offset < -TOKEN_SAMPLES:
+    if abs(offset - right) < TOKEN_SAMPLES or offset < 0:
         return Form(front_end.SHIFTED, patch, offset - right)
     if not offset:
         return Form(resizing.LEFT_MISSING, patch)
@@ -105,8 +105,11 @@ class _Framing:
         alignments = [Alignment(self.case, self.found, audio) for audio, _ in sources]
         placements = [alignment.fit(right) for alignment in alignments]
         best = min(range(len(sources)), key=lambda n: placements[n].error)
-        if placements[best].error < _FAR_CLOSER * alignments[0].at(right).error:
-            yield from self._placed(*sources[best], placements[best])
+        (audio, heard), placement = sources[best], placements[best]
+        lost = max(-placement.offset, abs(placement.seam.delay) if placement.seam else 0)
+        is_in_view = 2 * lost < len(audio) and placement.offset < len(self.found) * HOP  # silence fits any empty mel
+        if is_in_view and placement.error < _FAR_CLOSER * alignments[0].at(right).error:
+            yield from self._placed(audio, heard, placement)
 
 
 def _closest(search: Search, start: Hypothesis, options: Iterable[Sequence[Form]]) -> Fit:

@@ -13,10 +13,12 @@ from voxgate.parity.catalogue.symptoms import WRONG_STEP, WRONG_TAP
 from voxgate.parity.measure import Measured, blame, compare, distance
 from voxgate.parity.reference import IDS, SAMPLES
 from voxgate.parity.replay import Form, KnownFault, Patch, Region, Replayer
+from voxgate.parity.replay.rounding import to_bf16, to_f16
 from voxgate.parity.result import Blame, Evidence, Fault
 
 _SHORT_RUN = 2  # wrong gates, after each of which a bypass is tried. After more, it is tried only at their end
 _BYPASSED = "But {} is right when this gate is bypassed, so the dump is at fault."
+_RIGHT = "the right tensor"
 _CLEARLY = 0.5  # of the error must be gone
 
 
@@ -63,11 +65,13 @@ def _look_alikes(replayer: Replayer, region: Region) -> Iterator[tuple[str, Tens
         return replayer.replay(region, [declared.with_forms(form).exact])[0]
 
     output = changed(Patch())
-    yield "the right tensor", output
+    yield _RIGHT, output
     if stage.inputs[0] not in (SAMPLES, IDS):
         taken_in = changed(Patch(around=lambda _, first, *__: first))
         yield "the input of its stage, and not the output", taken_in
     yield "the right values, but they lie in the order [width, time]", output.T.reshape(output.shape)
+    yield "the right values, rounded to f16", to_f16(output)
+    yield "the right values, rounded to bf16", to_bf16(output)
     if region.gate.stack:
         before_the_ffn = changed(Patch(modules={"fc2|mlp": lambda _, forward, x: 0 * forward(x)}))
         yield "the FFN's output without the residual, as in a block that returns the two apart", output - before_the_ffn
@@ -82,11 +86,10 @@ def _guess(replayer: Replayer, region: Region) -> str:
     if region.gate.part or region.has_wrong_length:
         return ""
     found = replayer.found(region)
-    errors = {
-        what: distance(found, rows).rel_l2 for what, rows in _look_alikes(replayer, region) if rows.shape == found.shape
-    }
-    (_, own_error), likeliest = next(iter(errors.items())), min(errors, key=errors.__getitem__)
-    return f" It probably holds {likeliest}." if errors[likeliest] < _CLEARLY**2 * own_error else ""
+    fitting = ((what, rows) for what, rows in _look_alikes(replayer, region) if rows.shape == found.shape)
+    errors = {what: distance(found, rows).rel_l2 for what, rows in fitting}
+    likeliest = min(errors, key=errors.__getitem__, default=_RIGHT)
+    return f" It probably holds {likeliest}." if errors.get(likeliest, 0) < _CLEARLY**2 * errors.get(_RIGHT, 0) else ""
 
 
 def _bypassed(measured: Measured) -> dict[str, Evidence]:
@@ -100,7 +103,7 @@ def _bypassed(measured: Measured) -> dict[str, Evidence]:
         runs[name] = inputs[name].union(*(runs.get(other, ()) for other in inputs[name]))
         if not inputs[name] or (len(runs[name]) > _SHORT_RUN and any(name in others for others in inputs.values())):
             continue
-        for tapped in map(set, dict.fromkeys(map(frozenset, (inputs[name], runs[name])))):
+        for tapped in [inputs[name]] + [runs[name]] * (runs[name] != inputs[name]):
             bypass = _without(replayer, tapped)
             if all(_holds_instead(bypass, region, gates)):
                 finding = _BYPASSED.format(name)
@@ -116,12 +119,11 @@ def _unreadable(measured: Measured) -> dict[str, Evidence]:
     """The reference has bypassed these already. Some wrong rows are cleared only by a gate that has them all."""
     found, segment = dict[str, Evidence](), measured.replayer.segment
     holding = [region for region in measured.regions if measured.holds(region)]
-    for name, gate in ((name, gate) for name, gate in measured.gates.items() if not gate.error):
-        later = (one for one in holding if name in segment(one).names)
-        if proof := next(
-            (one for one in later if gate.first_row is None or (one.is_whole and one.gate.is_activation)), None
-        ):
-            found |= _blamed(measured, [name], _BYPASSED.format(proof.gate.name))
+    with_all_rows = [region for region in holding if region.is_whole and region.gate.is_activation]
+    for gate in (gate for gate in measured.gates.values() if not gate.error):
+        witnesses = holding if gate.first_row is None else with_all_rows
+        if later := next((region for region in witnesses if gate.name in segment(region).names), None):
+            found |= _blamed(measured, [gate.name], _BYPASSED.format(later.gate.name))
     return found
 
 

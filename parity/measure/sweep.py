@@ -239,8 +239,9 @@ def is_absurd(found: Tensor, reference_output: Tensor) -> bool:
 
 
 def _audio_positions(replayer: Replayer, audio: Tensor) -> int:
-    """A port may run on past its audio. Its tokens are then counted by the positions that it ran."""
-    dumped = (replayer.reader.rows_if_sound(gate.name) for gate in replayer.graph if gate.axis is Axis.POSITION)
+    """A gate with audio in it fails if it runs past the audio. The tokens are then counted by its rows."""
+    with_audio = (gate.name for gate in replayer.graph if gate.axis is Axis.POSITION and gate.name != EMBEDDED)
+    dumped = map(replayer.reader.rows_if_sound, with_audio)
     rows = next((len(rows) for rows in dumped if rows is not None), 0)
     return rows if len(audio) < rows <= longest(len(audio), 1) else len(audio)
 

@@ -81,7 +81,7 @@ def as_junit(report: Report) -> str:
         if outcome:
             ElementTree.SubElement(case, outcome, message=message.partition("\n")[0]).text = message
 
-    outcomes = {Status.PASS: None, Status.ALLOWED: None, Status.ABSENT: "skipped"}
+    outcomes = {Status.PASS: None, Status.ALLOWED: "skipped", Status.ABSENT: "skipped"}
     at_fault = {fault.gate for fault in report.faults}
     for result in report.gates:
         message = verdict_text(report) if result.name in at_fault else printable(f"{result.status}: {result.message}")

@@ -1,12 +1,14 @@
 """`verify --source` on weights in layouts that voxgate does not know."""
 
+import shutil
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from tests import foreign
 from tests.foreign import hf_tensors, on_levels
-from tests.helpers import FAMILIES, model
+from tests.helpers import FAMILIES, editing_tensors, model
 from voxgate import api
 from voxgate.convert.matching.roundings import is_a_rounding
 from voxgate.errors import VoxgateError
@@ -32,6 +34,8 @@ RIGHT = {
     "in f16": lambda t: {key: values.astype(np.float16) for key, values in t.items()},
     "fused, paired and transposed": lambda t: foreign.transposed(foreign.fused(foreign.in_pairs(t, 24))),
     "with the names shuffled too": lambda t: foreign.shuffled(foreign.transposed(foreign.fused(foreign.quantised(t)))),
+    "with fused biases": lambda t: foreign.with_fused_biases(t, 0),
+    "with a spare vector": lambda t: t | {f"spare.{size}": np.zeros(size, np.float32) for size in (96, 400)},
     "with numbers for names": lambda t: foreign.shuffled(t, [f"t{n}" for n in range(len(t))]),
     **{f"by MLX in {bits} bits": lambda t, bits=bits: foreign.as_mlx(t, bits) for bits in (2, 3, 4, 5, 6, 8)},
 }
@@ -42,6 +46,12 @@ WRONG = {
                               "dec.blocks.0.attn.q"),
     "two whole blocks swapped": (lambda t: foreign.swapped(t, f"{BLOCK}.0.", f"{BLOCK}.1."), "dec.blocks.0."),
     "gate and up swapped everywhere": (lambda t: foreign.swapped(t, "gate_proj", "up_proj"), "ffn.gate"),
+    "up and down swapped everywhere": (lambda t: foreign.swapped(t, "up_proj.weight", "down_proj.weight"), "ffn.up"),
+    "the convolutions' biases swapped": (lambda t: foreign.swapped(t, "conv1.bias", "conv2.bias"), "enc.conv.0.bias"),
+    "the projector's layers swapped": (lambda t: foreign.swapped(t, "linear_1", "linear_2"), "proj.linear_1"),
+    "a weight and a bias swapped": (
+        lambda t: foreign.swapped(t, "self_attn.v_proj.bias", "self_attn_layer_norm.weight"), "blocks.0.attn.v.bias"),
+    "a bias for k in a fused one": (lambda t: foreign.with_fused_biases(t, 5), "values that the checkpoint lacks"),
     "a missing norm": (lambda t: {k: v for k, v in t.items() if f"{BLOCK}.2.input" not in k},
                        "dec.blocks.2.norm_attn.weight is missing"),
     "another model's matrix": (lambda t: t | {(key := f"{BLOCK}.1.mlp.up_proj.weight"): t[key][::-1]},
@@ -117,3 +127,18 @@ def test_a_truncated_file_and_an_empty_folder_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(VoxgateError, match="truncated"):
         findings("2602", tmp_path)
+
+
+def test_a_type_that_cannot_be_read_is_refused_and_not_called_missing(tmp_path):
+    tensors = hf_tensors("2602") | {f"{BLOCK}.0.mlp.up_proj.weight": np.ones((144, 192), np.int8)}
+    with pytest.raises(VoxgateError, match="cannot dequantise"):
+        findings("2602", foreign.safetensors(tmp_path / "w.safetensors", tensors))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_both_copies_in_a_checkpoints_folder_are_proved(name, tmp_path):
+    folder = shutil.copytree(model(name), tmp_path / "copy")
+    assert findings(name, folder) == []
+    with editing_tensors(folder / "consolidated.safetensors") as tensors:
+        tensors["norm.weight"][3] += 1
+    assert len(findings(name, folder)) == 1

@@ -44,7 +44,9 @@ def test_an_arithmetic_is_printed_as_an_option_that_gives_it(presets, refinement
     assert Arithmetic.parse(str(arithmetic)) == arithmetic
 
 
-@pytest.mark.parametrize("text", ["kv=fp4", "cache=f16", "dec.conv=f16", "kv=int8:0", "kv=ggml", "=f16", "kv=fp8,bf16"])
+@pytest.mark.parametrize(
+    "text", ["kv=fp4", "cache=f16", "dec.conv=f16", "kv=int8:0", "kv=ggml", "=f16", "kv=fp8,enc=bf16"]
+)
 def test_a_bad_setting_is_refused(text):
     with pytest.raises(VoxgateError, match="--arithmetic takes"):
         Arithmetic.parse(text)

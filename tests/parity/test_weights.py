@@ -75,3 +75,10 @@ def test_a_lookup_that_is_dequantised_in_bf16_passes_as_bf16(tmp_path):
     report = checked(NAME, candidate=dump, weights=weights, arithmetic="bf16", gate=["dec.token_emb"], **VERDICT_ONLY)
     (gate,) = (gate for gate in report.gates if gate.name == "dec.token_emb")
     assert gate.status == "pass" and gate.share_of_limits < 0.5
+
+
+def test_a_wrong_tied_head_is_searched_like_any_other_weight(tmp_path):
+    hf = hf_model(model(NAME))
+    hf.lm_head.register_forward_hook(lambda _, __, logits: logits / 0.7)
+    (fault,) = checked(NAME, candidate=rounding_ports.dump(hf, NAME, tmp_path), screen=False).faults
+    assert (fault.gate, fault.cause, fault.weight) == ("dec.logits_raw", "weight-scaled", "dec.token_embd.weight")

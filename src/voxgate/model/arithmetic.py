@@ -114,7 +114,9 @@ class _Setting:
         return rounding.having(self.place, self.format) if self.place else self.preset
 
     def undoes(self, earlier: "_Setting") -> bool:
-        return not self.place and set(earlier.sides) <= set(self.sides)
+        """A preset may refine one for both sides, but would drop a place without a word."""
+        covered = [side in self.sides for side in earlier.sides]
+        return not self.place and (any(covered) if earlier.place else all(covered))
 
 
 def _nearest_preset(rounding: Rounding) -> str:

@@ -6,7 +6,20 @@ import torch
 
 from tests import hf_port
 from tests.front_ends import FrontEnd, drawn, judged, score
-from tests.helpers import SHORT, assert_passes, checked, faults_of, hf_inputs, hf_model, model
+from tests.helpers import (
+    SHORT,
+    VERDICT_ONLY,
+    as_a_ports,
+    assert_passes,
+    checked,
+    dumped,
+    faults_of,
+    hf_inputs,
+    hf_model,
+    keep_gates,
+    model,
+    rewritten,
+)
 from voxgate.audio import load_audio
 
 
@@ -68,3 +81,18 @@ def test_a_step_past_the_audio(heard, tmp_path):
     assert faults_of(report) == [("dec.audio_injected", "step-past-the-audio")]
     assert report.faults[0].first_row == heard
     assert_passes(checked("2602", candidate=tmp_path, allow_gate=["dec.audio_injected"], screen=False))
+
+
+def test_embeddings_alone_do_not_excuse_tokens_past_the_audio(tmp_path):
+    dump = as_a_ports(dumped("speaking-2602", tmp_path))
+    rewritten("tokens", lambda ids: np.append(ids, [ids.flat[-1]] * 4))(dump)
+    rewritten("dec.token_emb", lambda rows: np.concatenate([rows, rows[[-1] * 4]]))(dump)
+    keep_gates(dump, "dec.token_emb", "dec.logits_raw", "tokens")
+    assert not checked("speaking-2602", candidate=dump, **VERDICT_ONLY).passed
+
+
+@pytest.mark.parametrize("value", [0.0, -1.5])
+def test_an_empty_mel_is_not_taken_for_a_shift(value, tmp_path):
+    dump = hf_port.save({"enc.mel.in": np.full((128, 3000), value)}, tmp_path)
+    (fault,) = checked("2507", candidate=dump, gate=["enc.mel.in"]).faults
+    assert fault.cause not in ("samples-shifted", "padding-left-miscounted")
