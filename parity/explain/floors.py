@@ -18,17 +18,18 @@ _TOKEN_FRAMES, _LONGEST_FEED = TOKEN_SAMPLES // HOP, CHUNK_SAMPLES // HOP
 
 
 def _of_the_clip(case: Case, levels: Tensor, slack: float) -> list[Form]:
-    """One clip cannot tell a fixed level from a depth under its maximum. The one that is the rounder number wins."""
+    """One clip cannot tell a fixed level from a depth under its maximum. The rounder number wins, or else the depth."""
     floor, has_own_maximum = float(levels.min()), case.rules.pads_to_chunks
-    if abs(float(levels.max()) - floor - _DEPTH) < slack:
+    span = float(levels.max()) - floor
+    if span < 1 or abs(span - _DEPTH) < slack:  # an empty mel, or one that is floored by its own maximum
         return []
     depth = (float(levels.max()) if has_own_maximum else _REALTIME_MAXIMUM) - floor
     readings = [(depth, floor_depth().at), *[(floor, floored_at)] * has_own_maximum]
-    for step in (0.5, 0.1, 0.01, 0.0001):
-        rounded = ((round(step * round(value / step), 4), value, form_for) for value, form_for in readings)
+    for step in (0.5, 0.05):
+        rounded = ((round(step * round(value / step), 2), value, form_for) for value, form_for in readings)
         if forms := [form_for(plain) for plain, value, form_for in rounded if abs(plain - value) <= slack]:
             return forms
-    return []
+    return [floor_depth().at(round(depth, 4))]
 
 
 def _by_feed(case: Case, levels: Tensor, slack: float) -> list[Form]:

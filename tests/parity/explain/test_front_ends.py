@@ -94,5 +94,5 @@ def test_embeddings_alone_do_not_excuse_tokens_past_the_audio(tmp_path):
 @pytest.mark.parametrize("value", [0.0, -1.5])
 def test_an_empty_mel_is_not_taken_for_a_shift(value, tmp_path):
     dump = hf_port.save({"enc.mel.in": np.full((128, 3000), value)}, tmp_path)
-    (fault,) = checked("2507", candidate=dump, gate=["enc.mel.in"]).faults
-    assert fault.cause not in ("samples-shifted", "padding-left-miscounted")
+    causes = {fault.cause for fault in checked("2507", candidate=dump, gate=["enc.mel.in"]).faults}
+    assert causes and not causes & {"samples-shifted", "padding-left-miscounted"}

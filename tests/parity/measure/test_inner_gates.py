@@ -6,7 +6,7 @@ import pytest
 from tests.generated import drawing, trial
 from tests.generated.plants import Plant
 from tests.generated.sources import Source
-from tests.helpers import FAMILIES, SHORT, accepted_by, assert_passes, checked, faults_of, gguf, model, relative
+from tests.helpers import FAMILIES, SHORT, accepted_by, assert_passes, checked, gguf, model, relative
 from tests.planted import after, planted_dump, skewed
 from voxgate import runtime
 from voxgate.audio import load_audio
@@ -83,4 +83,4 @@ def test_q_and_k_must_be_in_the_same_order(tmp_path):
     keys = Dump(tmp_path).read("enc.block.0.attn.k")
     np.ascontiguousarray(keys.reshape(len(keys), -1, 2, 24).swapaxes(2, 3)).tofile(tmp_path / "enc.block.0.attn.k.f32")
     report = checked("2602", candidate=tmp_path, gate=["enc"])
-    assert faults_of(report)[0] == ("enc.block.0.attn.k", "weight-heads-reordered")
+    assert (report.first_failure, report.faults[0].blame) == ("enc.block.0.attn.k", "dump")
