@@ -10,10 +10,7 @@ from voxgate.model.hparams import Hyperparameters
 from voxgate.parity.family_rules import rules_for
 from voxgate.parity.result import Fault
 
-_NO_OUTPUT = (
-    "--allow-gate covers all of the port's logits, tokens and text. Leave it at least one of those to be judged."
-)
-
+_NO_OUTPUT = "--allow-gate covers all of the port's logits, tokens and text. Leave at least one of those to be judged."
 _ONLY_TEXT = "--allow-gate covers the logits and the tokens, so nothing tests the decoder. Dump its blocks too."
 
 
@@ -53,14 +50,13 @@ class Selection:
             return None
         return {name for gate in self.gates for name in (gate.host or gate.name, *self.graph.ancestors(gate.name))}
 
+    def _require_matches(self, flag: str) -> None:
+        for pattern in (pattern for pattern in self.patterns if not self.graph.matching(pattern)):
+            raise VoxgateError(f"{flag} {pattern} matches no gate of this model, such as enc.block.0.out or 'dec.*'.")
+
     def validate(self) -> None:
-        for flag, patterns in {"--gate": self.patterns, "--allow-gate": self.allowed}.items():
-            for pattern in (
-                pattern for pattern in patterns if not replace(self, patterns=patterns).graph.matching(pattern)
-            ):
-                raise VoxgateError(
-                    f"{flag} {pattern} matches no gate of this model, such as enc.block.0.out or 'dec.*'."
-                )
+        self._require_matches("--gate")
+        replace(self, patterns=self.allowed)._require_matches("--allow-gate")
         if all(map(self.allows, (logits_gate(0), TOKENS, TEXT))):
             raise VoxgateError(_NO_OUTPUT)
 
@@ -74,7 +70,8 @@ class Selection:
         left = [name for name in outputs if not self.allows(name)]
         if outputs and not left:
             return _NO_OUTPUT
-        tests_the_decoder = any(g.side is Side.DECODER and g.stack and not self.allows(g.name) for g in dumped)
+        blocks = (gate.name for gate in dumped if gate.side is Side.DECODER and gate.stack)
+        tests_the_decoder = not all(map(self.allows, blocks))
         return _ONLY_TEXT if left == [TEXT] and TOKENS in outputs and not tests_the_decoder else None
 
     def expected(self, dump: Collection[str], streamed: bool, generated: int | None = None) -> list[str]:

@@ -13,7 +13,7 @@ from voxgate.convert.matching.stored import Stored
 from voxgate.model.catalog import EMBEDDING, HEAD, Entry, catalog
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 16, 64
-_NEAR = 0.7  # of a sample's size. An unrelated one is 1.4 away, and the coarsest rounding 0.5
+_NEAR = 0.8  # of a sample's size. An unrelated one is 1.4 away, and the coarsest rounding 0.65
 
 
 @dataclass

@@ -40,9 +40,8 @@ def _out_of_order(names: Mapping[Entry, str]) -> Iterator[Entry]:
     """Of two layers outside the blocks whose names differ only in a number, the first has the lower one."""
     for pattern in _IN_ORDER:
         pair = {entry: name for entry, name in names.items() if re.fullmatch(pattern, entry.name)}
-        if len({re.sub(r"\d", "#", name) for name in pair.values()}) == 1 and list(pair.values()) != sorted(
-            pair.values()
-        ):
+        forms, own = {re.sub(r"\d", "#", name) for name in pair.values()}, list(pair.values())
+        if len(forms) == 1 and own != sorted(own):
             yield from pair
 
 
@@ -53,6 +52,11 @@ class _InABlock:
     block: int
     form: tuple[object, ...]  # its stored name without the number, and how it lies there
     number: int
+
+    @property
+    def role(self) -> str:
+        """Its kind without its stack, since both stacks may have one form of name."""
+        return self.kind.partition(".")[2]
 
     @classmethod
     def of(cls, entry: Entry, reading: Reading, block: int) -> "_InABlock":
@@ -65,21 +69,20 @@ def _astray(tensors: list[_InABlock]) -> list[Entry] | None:
     """Those that break the pattern of the names, or None if there is no pattern."""
     counts = Counter(one.kind for one in tensors)
     tensors = [one for one in tensors if counts[one.kind] > 1]
-    forms, kinds, offsets = (defaultdict[object, Counter](Counter) for _ in range(3))
+    forms, roles, offsets = (defaultdict[object, Counter](Counter) for _ in range(3))
     for one in tensors:
         forms[one.kind][one.form] += 1
-        kinds[one.form][one.kind[4:]] += 1  # both stacks may have one form
-        offsets[one.kind[:3]][one.number - one.block] += 1
+        roles[one.form][one.role] += 1
+        offsets[one.entry.is_audio][one.number - one.block] += 1
 
     def is_usual(value: object, among: Counter) -> bool:
         return 2 * among[value] > among.total()
 
-    fitting = [
-        one for one in tensors if is_usual(one.form, forms[one.kind]) and is_usual(one.kind[4:], kinds[one.form])
-    ]
+    alike = (one for one in tensors if is_usual(one.form, forms[one.kind]))
+    fitting = [one for one in alike if is_usual(one.role, roles[one.form])]
     if len(fitting) <= _REGULAR * len(tensors):
         return None
-    in_place = {one.entry for one in fitting if is_usual(one.number - one.block, offsets[one.kind[:3]])}
+    in_place = {one.entry for one in fitting if is_usual(one.number - one.block, offsets[one.entry.is_audio])}
     return [one.entry for one in tensors if one.entry not in in_place]
 
 

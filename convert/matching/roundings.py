@@ -12,7 +12,7 @@ from voxgate.files import ggml
 _SAMPLED_WEIGHTS = 1 << 14
 _SHARING_A_SCALE = 16  # weights, at the least
 _LEVEL_SLACK = 2.0**-6  # of the largest of them. A tool may choose a level, and then round its scale to bfloat16
-_MOST_ERROR = 0.5  # two bits leave about 0.4
+_MOST_ERROR = 0.65  # two bits leave 0.5 of trained weights
 _MOST_TREND = 0.3  # of the error. Clipping the largest weights shrinks a tensor a little
 _STRAY = 3  # times the typical row's worst error
 

@@ -77,11 +77,9 @@ class Draw:
     def _multiply(self, stored: str, original: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         operands = self._linear_operands if original is F.linear else self._convolution_operands
         x, weight = operands(stored, x, rounder_for(self.rounding.storage)(weight))
-        in_lanes = self.rounding.sums_in_f16_lanes and stored == "F16"
-        product = (
-            product_in_f16_lanes(self.seed, original, x, weight, *rest) if in_lanes else original(x, weight, *rest)
-        )
-        return self._result(product)
+        if self.rounding.sums_in_f16_lanes and stored == "F16":
+            original = partial(product_in_f16_lanes, self.seed, original)
+        return self._result(original(x, weight, *rest))
 
     def _attend(self, original: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
         keys, values = (self._rounded_heads(self.rounding.kv, part) for part in (k, v))
