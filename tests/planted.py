@@ -394,7 +394,7 @@ PLANTS = [
     Plant("mel-padded-with-zeros", "2507", MEL, patch=zero_padded_mel),
     Plant("mel-axes-swapped", "2507", MEL,
           patch=lambda model, _: after(model.enc.mel, lambda mel: mel.reshape(128, -1).T.contiguous())),
-    Plant("linear resampler", "2507", MEL, patch=lambda *_: None, clip="48 kHz"),
+    Plant("resampler-linear", "2507", MEL, patch=lambda *_: None, clip="48 kHz"),
     Plant("padding-left-missing", "2602", MEL, patch=on_new_stream(lambda s: setattr(s, "_pending", s._pending[:200]))),
     Plant("padding-right-missing", "2602", MEL, patch=right_padding(-6)),
     Plant("padding-right-miscounted", "2602", MEL, patch=right_padding(2), request=Request(delay_ms=1200)),

@@ -1,4 +1,4 @@
-"""The faults on the way from a recording to 16 kHz mono. Only a probe that the port resamples by itself shows them."""
+"""The faults on the way from a recording to 16 kHz mono. Only a file that the port resamples by itself shows them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from voxgate.parity.replay import resampling as r
 
 def _fault(id: str, remedy: str, *ways: Callable[[Case], Tensor]) -> KnownFault:
     patches = (p.around(lambda case, run, _, way=way: run(way(case))) for way in ways)
-    return KnownFault(id, remedy, MEL, tuple(patches), needs="the 44.1 kHz probe of --thorough")
+    return KnownFault(id, remedy, MEL, tuple(patches), needs="another rate or stereo, as in the probe of --thorough")
 
 
 _FILTER = "Resample with a low-pass filter, such as soxr's: sound above 8 kHz folds down onto the speech."
