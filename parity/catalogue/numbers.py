@@ -81,7 +81,7 @@ def _stack(side: Side, stack: Stack) -> Iterator[Number]:
 
     log, scale = Scale.LOGARITHMIC, stack.head_dim**-0.5
     named = {1: FITTED[f"{side}-query-unscaled"], 1 / stack.head_dim: FITTED[f"{side}-query-scaled-twice"]}
-    yield Number(FITTED[f"{side}-norm-eps"], epsilon, stack.eps, (1e-7, 1), log, (1e-6,))
+    yield Number(FITTED[f"{side}-norm-eps"], epsilon, stack.eps, (1e-7, 1), log, (1e-6,), may_vanish=True)
     yield Number(FITTED[f"{side}-attention-scale"], scores, scale, (1e-3, 20), log, tuple(named), named)
     if not stack.rope_theta:
         return

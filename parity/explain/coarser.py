@@ -29,7 +29,8 @@ from voxgate.parity.replay.rounding import Rounder, Scaling, Seed, dithered, rou
 _ROUNDS = 3
 _SIZE_RANGE = 6  # by which a rounding's error may be larger or smaller than the port's, to be worth a closer look
 _BY_ROW = (a.INT8_ROW, *map(Format.in_blocks, (256, 128, 64, 32, 16)))
-_ZERO_POINTS = (Scaling(), Scaling(steps=127.5), Scaling(has_zero_point=True))
+_ZERO_POINTS = [Scaling(), Scaling(steps=127.5), Scaling(has_zero_point=True)]
+_CLOSER = 0.98  # of an earlier option's residual, to replace it
 _SAME_VALUES = 1e-6  # of a row
 
 
@@ -45,9 +46,8 @@ class _Option:
 
 def advice(arithmetic: Arithmetic) -> str:
     option = str(arithmetic)
-    twins = "Here tf32 and f16 mean the same, since both keep 10 bits. " * any(
-        f"={n}" in option for n in ("tf32", "f16")
-    )
+    has_ten_bits = "=tf32" in option or "=f16" in option
+    twins = "Here tf32 and f16 mean the same, since both keep 10 bits. " * has_ten_bits
     return f"{twins}The port rounds as {option} does. If that is meant, pass --arithmetic {option}."
 
 
@@ -105,14 +105,18 @@ class _Round:
     def _relative(self, rows: Tensor) -> Tensor:
         return ((rows - self._clean) / row_sizes(self._clean).float()[:, None]).flatten()
 
-    def _error_of(self, variation: Variation) -> Tensor:
-        return self._relative(self.replayer.replay(self.region, [variation], self._stride)[0])
+    def _error_of(self, option: _Option, seed: Seed = None) -> Tensor:
+        """A scale for a whole tensor depends on every row, so no sample of them will do for it."""
+        arithmetic = option.hypothesis.arithmetic
+        needs_all_rows = any(arithmetic[side][place] == a.INT8_TENSOR for side, place in product(Side, Place))
+        (rows,) = self.replayer.replay(self.region, [option.replay(seed)], 1 if needs_all_rows else self._stride)
+        return self._relative(strided(self._stride, rows) if needs_all_rows else rows)
 
     def _having(self, side: Side, rounding: Rounding) -> Hypothesis:
         return replace(self.known, arithmetic=self.known.arithmetic.having([side], rounding))
 
-    def _has_its_size(self, variation: Variation) -> bool:
-        ratio = float(self._error_of(variation).norm() / self._error.norm())
+    def _has_its_size(self, option: _Option, seed: Seed = None) -> bool:
+        ratio = float(self._error_of(option, seed).norm() / self._error.norm())
         return 1 / _SIZE_RANGE < ratio < _SIZE_RANGE
 
     def _places(self, side: Side) -> list[Place]:
@@ -137,14 +141,11 @@ class _Round:
             if is_finer or (is_piecewise and not has_pieces):
                 continue
             scalings = _ZERO_POINTS if family[0].name.startswith("int8") else [self.known.scaling]
-            options = [
-                replace(
-                    self._having(side, rounding.having(place, format)), scaling=replace(one, is_piecewise=is_piecewise)
-                )
-                for format, one in product(family, scalings)
-            ]
-            if self._has_its_size(options[0].imitated(None)):
-                yield from map(_Option.of, options)
+            scalings = [replace(scaling, is_piecewise=is_piecewise) for scaling in scalings]
+            hypotheses = [self._having(side, rounding.having(place, format)) for format in family]
+            options = [_Option.of(replace(one, scaling=scaling)) for one, scaling in product(hypotheses, scalings)]
+            if self._has_its_size(options[0]):
+                yield from options
 
     def _presets(self) -> Iterator[_Option]:
         arithmetic = self.known.arithmetic
@@ -160,8 +161,7 @@ class _Round:
 
         def replay(format: Format, fused_gelu: bool, seed: Seed) -> Variation:
             patch = _ada_scales_alone(partial(dithered, seed, rounder_for(format)), fused_gelu)
-            is_block = lambda stage: bool(stage.stack) and stage.side is Side.DECODER  # noqa: E731
-            return lambda case, stage: [patch] * is_block(stage) + self.known.exact(case, stage)
+            return lambda case, stage: [patch] * (stage.stack is case.hp.decoder) + self.known.exact(case, stage)
 
         if self.replayer.case.rules.has_delay and any(block.side is Side.DECODER for block in self.segment.blocks):
             for format, fused_gelu in product((a.F16, a.BF16), (False, True)):
@@ -172,14 +172,14 @@ class _Round:
         for side in self.sides:
             for place in self._places(side):
                 yield from self._in_one_place(side, place)
-        yield from (option for option in self._presets() if self._has_its_size(option.replay(0)))
+        yield from (option for option in self._presets() if self._has_its_size(option, 0))
         yield from self._in_the_ada_scales()
 
     def _is_proved(self, option: _Option) -> bool:
-        left = self._error - self._error_of(self.known.imitated(None))
+        left = self._error - self._error_of(_Option.of(self.known))
 
         def cosines(seeds: Iterable[Seed]) -> Tensor:
-            errors = (self._error_of(option.replay(seed)) for seed in seeds)
+            errors = (self._error_of(option, seed) for seed in seeds)
             return torch.stack([torch.cosine_similarity(left, error, 0, 1e-30) for error in errors])
 
         if (likeness := float(cosines([None]))) < policy.LEAST_LIKENESS:
@@ -196,7 +196,7 @@ class _Round:
             return None
         best, least = None, math.inf
         for option in (option for option in self._options() if option.hypothesis.arithmetic != self.known.arithmetic):
-            if (residual := float((self._error - self._error_of(option.replay(None))).norm())) < 0.98 * least:
+            if (residual := float((self._error - self._error_of(option)).norm())) < _CLOSER * least:
                 best, least = option, residual
         return best.hypothesis if best and self._is_proved(best) else None
 

@@ -6,7 +6,7 @@ signature, what is left is only noise, and no gate that holds contradicts it.
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from voxgate.model.arithmetic import Arithmetic
@@ -27,6 +27,7 @@ class Cause:
     suspects: tuple[KnownFault, ...]  # its own fault, and any that this audio cannot tell from it
     first_row: int | None = None
     weights: tuple[str, ...] = ()  # likewise its tensor, and any others
+    is_vague: bool = False  # if so, its value is not reported
 
     @classmethod
     def of(cls, replayer: Replayer, region: Region, without: Hypothesis, suspects: Sequence[Form]) -> "Cause":
@@ -41,7 +42,8 @@ class Cause:
         ids, remedy = tuple(one.id for one in self.suspects), " Or: ".join(one.remedy for one in self.suspects)
         first_row = gate.first_row if self.first_row is None else self.first_row
         right_value = self.form.number.right if self.form.number else None
-        return Fault(gate.name, gate.message, ids, remedy, first_row, self.form.value, right_value, self.weights)
+        value = None if self.is_vague else self.form.value
+        return Fault(gate.name, gate.message, ids, remedy, first_row, value, right_value, self.weights)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,13 @@ def _first_row_touched(replayer: Replayer, region: Region, without: Hypothesis, 
     clean, faulty = replayer.replay(region, [without.exact, without.with_forms(form).exact])
     touched = distances.wrong_rows(faulty, clean, 1e-6) if faulty.shape == clean.shape else []
     return region.since + touched[0] if touched and region.gate.is_activation else None
+
+
+def _is_vague(form: Form, spread: float) -> bool:
+    """Whether noise cannot tell its number from 0, as with an epsilon that is far under the right one."""
+    if not (form.number and form.number.may_vanish and form.value):
+        return False
+    return 2 * spread * (form.number.right - form.value) > form.value
 
 
 def is_only_noise(at: Comparison, error_before: float) -> bool:
@@ -157,8 +166,9 @@ class Explainer:
             without = hypothesis.without(form)
             rivals = [rival for rival in dict.fromkeys(search.rivals) if rival not in hypothesis.forms]
             samples = [signatures.sample(self.replayer, self.region, without, [form, *rivals])]
-            if signatures.estimate(samples, {form: 1}).verdict is Screened.PRESENT:
-                causes.append(Cause.of(self.replayer, self.region, without, signatures.suspects(samples, form, rivals)))
+            if (estimate := signatures.estimate(samples, {form: 1})).verdict is Screened.PRESENT:
+                cause = Cause.of(self.replayer, self.region, without, signatures.suspects(samples, form, rivals))
+                causes.append(replace(cause, is_vague=_is_vague(form, estimate.spread)))
             else:
                 hypothesis = without
         if not causes:

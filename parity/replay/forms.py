@@ -76,6 +76,7 @@ class Number:
     usual: tuple[float, ...] = ()  # wrong values that ports have had, for which every check is screened
     named: Mapping[float, KnownFault] = field(default_factory=dict)  # values that are a fault of their own
     if_larger: KnownFault | None = None  # likewise, any above the right one
+    may_vanish: bool = False  # whether all values near 0 give about one tensor
     stages: str = ""
     weight: str | None = None
 

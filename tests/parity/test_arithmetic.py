@@ -80,6 +80,13 @@ def test_two_places_are_found_together(second, tmp_path):
     assert_passes(judged("speaking-2507", tmp_path, arithmetic=str(advised), screen=False))
 
 
+@pytest.mark.slow
+def test_a_scale_for_a_tensor_is_found_where_a_search_samples_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("voxgate.parity.explain.search._LARGE_WIDTH", 0)
+    dump = rounded_dump("speaking-2507", tmp_path, "inputs", "int8:tensor")
+    assert [fault.value for fault in judged("speaking-2507", dump, screen=False).faults] == ["inputs=int8:tensor"]
+
+
 def test_a_port_that_is_much_finer_than_it_declared_is_noted(tmp_path):
     report = checked("2602", candidate=dumped("2602", tmp_path), arithmetic="dec=bf16", **VERDICT_ONLY)
     assert_passes(report)

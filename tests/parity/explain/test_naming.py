@@ -55,3 +55,9 @@ def test_numbers_that_are_wrong_together_are_fitted_together(tmp_path):
     planted_dump("2602", tmp_path, unnormalised, masked("enc", lambda q, k, _: (k > q) | (q - k >= 188)))
     found = {(fault.cause, fault.value) for fault in checked("2602", candidate=tmp_path, gate=["enc"]).faults}
     assert found == {("mel-offset", 0), ("mel-scale", 1), ("enc-window-too-narrow", 188)}
+
+
+@pytest.mark.slow
+def test_an_epsilon_that_noise_cannot_tell_from_zero_is_given_no_value():
+    (fault,) = trial(139, "2602", "ggml").report.faults
+    assert (fault.cause, fault.value) == ("enc-norm-eps", None)
