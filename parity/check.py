@@ -1,7 +1,7 @@
 """`voxgate check`: prove the file, run the candidate, and judge every gate."""
 
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -159,18 +159,16 @@ class _Check:
                         raise
                     return replace(report, problems=(f"The file could not be run on {probe.name}: {error}",))
                 report = self._with_clip(report, probe, candidate, references)
-        notes = (
-            *report.notes,
-            *(note for clip in report.clips for note in clip.notes),
-            *coverage.not_exercised(self.hp, report.clips, self.knobs),
-        )
-        report, arithmetic = (
-            replace(report, clips=decide.across_clips(report.clips)),
-            Arithmetic.parse(report.arithmetic),
-        )
+        report = replace(report, clips=decide.across_clips(report.clips))
+        return replace(report, notes=(*report.notes, *self._notes(report, storage)))
+
+    def _notes(self, report: Report, storage: PortStorage) -> Iterator[str]:
+        arithmetic = Arithmetic.parse(report.arithmetic)
+        yield from (note for clip in report.clips for note in clip.notes)
+        yield from coverage.not_exercised(self.hp, report.clips, self.knobs)
         if self.options.arithmetic:
-            notes += tuple(precision.finer_than_declared(arithmetic, report.gates))
-        return replace(report, notes=(*notes, *precision.ggml_on_float_weights(arithmetic, storage.matrix_types)))
+            yield from precision.finer_than_declared(arithmetic, report.gates)
+        yield from precision.ggml_on_float_weights(arithmetic, storage.matrix_types)
 
     def _job(self, probe: Probe) -> Job:
         asked, folder = self.asked, self.checkpoint.files.config.parent.absolute()

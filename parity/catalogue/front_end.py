@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxgate.model.gates import MEL, STEM
+from voxgate.model.gates import MEL
 from voxgate.model.hparams import CHUNK_SAMPLES
-from voxgate.parity.catalogue.listed import BOTH_SIDES
-from voxgate.parity.reference import WHISPER_STEM, Case
+from voxgate.parity.catalogue.listed import BOTH_SIDES, STEMS
+from voxgate.parity.reference import Case
 from voxgate.parity.replay import Form, KnownFault
 from voxgate.parity.replay import patches as p
 
-_STEMS = f"{WHISPER_STEM} {STEM}"
 _PADDING = "Pad each convolution by 1 on both sides in 2507. In Realtime, pad on the left only: by 2, then by 1."
 # fmt: off
 SHIFTED = KnownFault("samples-shifted", "From that row on, the audio comes that many samples late. Centre frame t on "
@@ -28,7 +27,7 @@ WINDOWS_APART = KnownFault("windows-apart", "Run the model once on the whole rec
 FLOOR_FIXED = KnownFault("mel-floor-fixed", "In 2507, floor the log-mel at 8 below the clip's own maximum.", MEL)
 FLOOR_PER_FEED = KnownFault("mel-floor-per-feed", "Give the whole clip one floor, not each feed of that many frames.",
                             MEL, needs="more than one feed")
-PADDED = [KnownFault(f"stem-padding-{which}", f"That convolution has that many frames on its left. {_PADDING}", _STEMS)
+PADDED = [KnownFault(f"stem-padding-{which}", f"That convolution has that many frames on its left. {_PADDING}", STEMS)
           for which in ("first", "second")]
 # fmt: on
 OF_THE_FRONT_END = [SHIFTED, RATE_IGNORED, WINDOWS_APART, FLOOR_FIXED, FLOOR_PER_FEED, *PADDED]

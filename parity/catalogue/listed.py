@@ -26,7 +26,7 @@ def _by_token(frames: torch.Tensor) -> torch.Tensor:
     return frames.unfold(0, FRAMES_PER_TOKEN, FRAMES_PER_TOKEN).mT
 
 
-_STEMS, _DECODER = f"{WHISPER_STEM} {STEM}", "dec.block.*"
+STEMS, _DECODER = f"{WHISPER_STEM} {STEM}", "dec.block.*"
 
 
 def _held_as(change: p.Change) -> p.MakePatch:
@@ -34,7 +34,7 @@ def _held_as(change: p.Change) -> p.MakePatch:
 
 
 # fmt: off
-BOTH_SIDES = _fault(_STEMS, "stem-padded-both-sides", "Pad the convolutions on the left only: two frames, then one.",
+BOTH_SIDES = _fault(STEMS, "stem-padded-both-sides", "Pad the convolutions on the left only: two frames, then one.",
                     p.call(F.pad, lambda pad, x, *_, **__: pad(x, (1, 1))), family=REALTIME)
 
 

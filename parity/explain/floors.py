@@ -7,24 +7,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxgate.model.arithmetic import Format
-from voxgate.model.hparams import CHUNK_SAMPLES, HOP, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, HOP, TOKEN_MEL_FRAMES
 from voxgate.parity.catalogue.front_end import floored_at, floored_by_feed
 from voxgate.parity.catalogue.numbers import floor_depth
 from voxgate.parity.reference import Case
 from voxgate.parity.replay import Form
 
-_DEPTH, _REALTIME_MAXIMUM, _SILENCE = 8, 1.5, -10  # in log10 of the energy
-_TOKEN_FRAMES, _LONGEST_FEED = TOKEN_SAMPLES // HOP, CHUNK_SAMPLES // HOP
+_DEPTH, _SILENCE = 8, -10  # in log10 of the energy
+_LONGEST_FEED = CHUNK_SAMPLES // HOP
 
 
 def _of_the_clip(case: Case, levels: Tensor, slack: float) -> list[Form]:
     """One clip cannot tell a fixed level from a depth under its maximum. The rounder number wins, or else the depth."""
-    floor, has_own_maximum = float(levels.min()), case.rules.pads_to_chunks
+    floor, fixed_maximum = float(levels.min()), case.hp.mel_max
     span = float(levels.max()) - floor
     if span < 1 or abs(span - _DEPTH) < slack:  # an empty mel, or one that is floored by its own maximum
         return []
-    depth = (float(levels.max()) if has_own_maximum else _REALTIME_MAXIMUM) - floor
-    readings = [(depth, floor_depth().at), *[(floor, floored_at)] * has_own_maximum]
+    depth = span if fixed_maximum is None else fixed_maximum - floor
+    readings = [(depth, floor_depth().at), *[(floor, floored_at)] * (fixed_maximum is None)]
     for step in (0.5, 0.05):
         rounded = ((round(step * round(value / step), 2), value, form_for) for value, form_for in readings)
         if forms := [form_for(plain) for plain, value, form_for in rounded if abs(plain - value) <= slack]:
@@ -47,8 +47,8 @@ def _by_feed(case: Case, levels: Tensor, slack: float) -> list[Form]:
         gaps = torch.where(is_floored, (floors - lowest).abs(), floors - lowest)
         return float((gaps > slack).sum())
 
-    sizes = sorted(range(1, min(len(peaks), _LONGEST_FEED + 1)), key=lambda size: size % _TOKEN_FRAMES > 0)
-    prompt = len(case.prompt) * _TOKEN_FRAMES  # a stream's first feed may be the prompt's audio
+    sizes = sorted(range(1, min(len(peaks), _LONGEST_FEED + 1)), key=lambda size: size % TOKEN_MEL_FRAMES > 0)
+    prompt = len(case.prompt) * TOKEN_MEL_FRAMES  # a stream's first feed may be the prompt's audio
     after_a_prompt = [(prompt, size) for size in sizes if case.rules.can_stream and size < prompt < len(peaks)]
     return [floored_by_feed(*min([*zip(sizes, sizes, strict=True), *after_a_prompt], key=misfit))]
 

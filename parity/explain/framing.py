@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from voxgate.model.gates import MEL, STEM, TOKENS
-from voxgate.model.hparams import CHUNK_SAMPLES, HOP, SAMPLE_RATE, TOKEN_SAMPLES
+from voxgate.model.hparams import CHUNK_SAMPLES, HOP, SAMPLE_RATE, TOKEN_MEL_FRAMES, TOKEN_SAMPLES
 from voxgate.parity.catalogue import front_end, resizing
 from voxgate.parity.catalogue.front_end import Seam
 from voxgate.parity.explain.alignment import Alignment, Placement
@@ -23,7 +23,6 @@ from voxgate.parity.replay import Form, Hypothesis, Patch, Region, Replayer
 from voxgate.parity.replay import patches as p
 
 _FAR_CLOSER = 0.1  # of the squared error may be left
-_TOKEN_FRAMES = TOKEN_SAMPLES // HOP
 
 
 def _at_offset(case: Case, offset: int, count: int) -> Form:
@@ -79,9 +78,10 @@ class _Framing:
             return frames
         if not self.region.has_wrong_length:
             return len(case.padded) // HOP
-        has_every_token = len(case.prompt) + len(self._tokens) > frames // _TOKEN_FRAMES
-        is_last_unrun = case.rules.token_for_each_audio_row and has_every_token and frames + _TOKEN_FRAMES in natural
-        return frames + _TOKEN_FRAMES * is_last_unrun
+        has_every_token = len(case.prompt) + len(self._tokens) > frames // TOKEN_MEL_FRAMES
+        with_the_last = frames + TOKEN_MEL_FRAMES
+        is_last_unrun = case.rules.token_for_each_audio_row and has_every_token and with_the_last in natural
+        return with_the_last if is_last_unrun else frames
 
     def _placed(self, audio: Tensor, heard: list[Form], placement: Placement) -> Iterator[list[Form]]:
         """A later form is given the samples before an earlier one is."""
